@@ -1,0 +1,55 @@
+"""Legato trains speech models at the speed of the hardware.
+
+The names below are the whole public API. They load on first use, so importing the package is instant.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Batch": "task",
+    "Column": "task",
+    "Feed": "batching.feed",
+    "LegatoError": "errors",
+    "Loss": "task",
+    "Phase": "task",
+    "Plan": "batching.plan",
+    "Score": "task",
+    "Sizes": "task",
+    "Store": "store.reader",
+    "Task": "task",
+    "load": "api.model",
+    "pack": "store.packing",
+    "train": "api.train",
+    "transducer_loss": "ops.transducer",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from legato.api.model import load as load
+    from legato.api.train import train as train
+    from legato.batching.feed import Feed as Feed
+    from legato.batching.plan import Plan as Plan
+    from legato.errors import LegatoError as LegatoError
+    from legato.ops.transducer import transducer_loss as transducer_loss
+    from legato.store.packing import pack as pack
+    from legato.store.reader import Store as Store
+    from legato.task import Batch as Batch
+    from legato.task import Column as Column
+    from legato.task import Loss as Loss
+    from legato.task import Phase as Phase
+    from legato.task import Score as Score
+    from legato.task import Sizes as Sizes
+    from legato.task import Task as Task
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'legato' has no attribute {name!r}")
+    return getattr(import_module(f"legato.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

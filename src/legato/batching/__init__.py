@@ -1,0 +1,1 @@
+"""The plan says which clips form each update; the feed brings them to the device."""

@@ -1,0 +1,28 @@
+"""Random numbers as a hash of what they are for, so any of them can be had at any time, on any rank."""
+
+import numpy as np
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(state: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser. NumPy's generators may change between releases; this cannot."""
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+def keys(items: np.ndarray, *context: int) -> np.ndarray:
+    """64 random bits for each item, different in each context."""
+    state = np.zeros(1, np.uint64)
+    for number in context:
+        state = _mix(state + _GOLDEN + np.uint64(number % 2**64))
+    return _mix(state + (items.astype(np.uint64) + np.uint64(1)) * _GOLDEN)
+
+
+def uniform(items: np.ndarray, *context: int) -> np.ndarray:
+    return (keys(items, *context) >> np.uint64(11)) * 2.0**-53
+
+
+def permutation(count: int, *context: int) -> np.ndarray:
+    return np.argsort(keys(np.arange(count), *context))

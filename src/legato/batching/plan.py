@@ -1,0 +1,204 @@
+"""Which clips form each update: a pure function of the lengths, the seed and the batch size."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from legato.batching import draws
+from legato.batching.split import Fits, Time, split, typical_time
+from legato.errors import LegatoError
+
+VERSION = 1  # stored with each run: any change to which clips form an update needs a new one
+
+LENGTH_JITTER = 0.005  # of a clip's length; it mixes a large corpus, where many updates share one length
+PLACE_JITTER = 1.0  # in updates; it mixes a small one, where few do
+BAND = 4  # updates of neighbouring lengths whose clips are regrouped by text length
+
+
+class _Draw(IntEnum):
+    KEY, SPEED, LENGTH, PLACE, ORDER, MIX, TEXT = range(7)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Clips that are padded to one shape. Those of equal speed are next to each other."""
+
+    clips: np.ndarray
+    speeds: np.ndarray
+    keys: np.ndarray  # int64 seeds for each clip's other random draws
+    seconds: float  # of the longest clip, at its speed
+    tokens: int  # of the longest text
+
+    @property
+    def shape(self) -> tuple[int, float, int]:
+        return len(self.clips), self.seconds, self.tokens
+
+
+@dataclass(frozen=True)
+class _Epoch:
+    number: int
+    clips: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+class Plan:
+    """Cuts every epoch into the same number of updates, each of about `batch_seconds` of similar clips.
+
+    `speeds` are the playback speeds from which each clip draws one per epoch. `use` masks the clips to
+    plan. To mix corpora, `sources` gives each clip's corpus as a number and `weights` each corpus's share
+    of an epoch's audio.
+    """
+
+    def __init__(
+        self,
+        seconds: ArrayLike,
+        tokens: ArrayLike | None = None,
+        batch_seconds: float = 1600.0,
+        seed: int = 0,
+        *,
+        speeds: Sequence[float] = (1.0,),
+        use: ArrayLike | None = None,
+        sources: ArrayLike | None = None,
+        weights: Sequence[float] | None = None,
+    ) -> None:
+        self.seconds = np.asarray(seconds, np.float64)
+        self.tokens = self._per_clip("tokens", tokens, np.int64, default=0)
+        self.batch_seconds, self.seed = float(batch_seconds), int(seed)
+        self._speeds = np.asarray(speeds, np.float64)
+        used = np.flatnonzero(self._per_clip("use", use, np.bool_, default=True))
+        self._check(used)
+        self._pools = self._mix(used, self._per_clip("sources", sources, np.int64, default=0), weights)
+        audio = sum(self.seconds[pool].mean() * count for pool, count in self._pools)
+        audio *= np.mean(1 / self._speeds)
+        clips = sum(count for _, count in self._pools)
+        self.steps_per_epoch: int = min(clips, math.ceil(audio / self.batch_seconds * (1 - 1e-9)))
+        self.seconds_per_step: float = float(audio / self.steps_per_epoch)
+        self._latest: _Epoch | None = None
+
+    def epoch(self, number: int) -> range:
+        """The steps of an epoch. Both count from 0, and steps count on across epochs."""
+        return range(number * self.steps_per_epoch, (number + 1) * self.steps_per_epoch)
+
+    def update(self, step: int) -> np.ndarray:
+        """The clips of one update."""
+        if step < 0:
+            raise LegatoError(f"Steps count from 0; there is no step {step}.")
+        number, position = divmod(step, self.steps_per_epoch)
+        epoch = self._latest
+        if epoch is None or epoch.number != number:
+            epoch = self._latest = self._arrange(number)
+        return epoch.clips[epoch.starts[position] : epoch.stops[position]].copy()
+
+    def split(
+        self, step: int, ranks: int, time: Time | None = None, fits: Fits | None = None
+    ) -> list[list[MicroBatch]]:
+        """Each rank's micro-batches. `time` and `fits` take (count, longest seconds, most tokens).
+
+        Without `fits` a rank gets one micro-batch, or none if the update has fewer clips than there are
+        ranks. A clip that does not fit even alone gets a micro-batch to itself.
+        """
+        if ranks < 1:
+            raise LegatoError(f"An update needs at least one rank, not {ranks}.")
+        clips, epoch = self.update(step), step // self.steps_per_epoch
+        speeds = self._speed(clips, epoch)
+        seconds, tokens = self.seconds[clips] / speeds, self.tokens[clips]
+        keys = draws.keys(clips, self.seed, epoch, _Draw.KEY).view(np.int64)
+
+        def micro_batch(rows: np.ndarray) -> MicroBatch:
+            rows = rows[np.argsort(speeds[rows], kind="stable")]
+            longest, most = float(seconds[rows].max()), int(tokens[rows].max())
+            return MicroBatch(clips[rows], speeds[rows], keys[rows], longest, most)
+
+        shares = split(seconds, tokens, ranks, time or typical_time, fits)
+        return [[micro_batch(rows) for rows in share] for share in shares]
+
+    def _per_clip(self, name: str, values: ArrayLike | None, dtype: type, default: int) -> np.ndarray:
+        array: np.ndarray = np.full(self.seconds.shape, default, dtype)
+        if values is not None:
+            array = np.asarray(values, dtype)
+        if array.ndim != 1 or array.shape != self.seconds.shape:
+            raise LegatoError(
+                f"A plan needs one value per clip: `seconds` has shape {self.seconds.shape} "
+                f"and `{name}` has {array.shape}."
+            )
+        return array
+
+    def _check(self, used: np.ndarray) -> None:
+        if not len(used):
+            raise LegatoError("A plan needs at least one clip.")
+        positive = {"seconds": self.seconds[used], "speeds": self._speeds, "batch_seconds": self.batch_seconds}
+        for name, values in positive.items():
+            if not (np.size(values) and np.all(np.isfinite(values)) and np.all(np.greater(values, 0))):
+                raise LegatoError(f"A plan's `{name}` must be positive and finite.")
+
+    def _mix(
+        self, used: np.ndarray, sources: np.ndarray, weights: Sequence[float] | None
+    ) -> list[tuple[np.ndarray, int]]:
+        """Pools of clips, each with the number that an epoch takes from it."""
+        if weights is None:
+            return [(used, len(used))]
+        if set(np.unique(sources[used]).tolist()) != set(range(len(weights))) or not min(weights) > 0:
+            raise LegatoError("A plan needs one positive weight for each source, and sources numbered from 0.")
+        audio = self.seconds[used].sum() / sum(weights)
+        pools = [used[sources[used] == source] for source in range(len(weights))]
+        return [
+            (pool, max(1, round(audio * weight / self.seconds[pool].mean())))
+            for pool, weight in zip(pools, weights, strict=True)
+        ]
+
+    def _members(self, epoch: int) -> np.ndarray:
+        """Each pool is dealt like a pack of cards: no clip comes again before all the others have come."""
+        members = []
+        for source, (pool, count) in enumerate(self._pools):
+            if count == len(pool):
+                members.append(pool)
+                continue
+            first, skipped = divmod(epoch * count, len(pool))
+            rounds = range(first, first + math.ceil((skipped + count) / len(pool)))
+            dealt = [draws.permutation(len(pool), self.seed, n, _Draw.MIX, source) for n in rounds]
+            members.append(pool[np.concatenate(dealt)[skipped : skipped + count]])
+        return np.concatenate(members)
+
+    def _speed(self, clips: np.ndarray, epoch: int) -> np.ndarray:
+        draw = draws.uniform(clips, self.seed, epoch, _Draw.SPEED)
+        return self._speeds[(draw * len(self._speeds)).astype(np.int64)]
+
+    def _arrange(self, epoch: int) -> _Epoch:
+        clips = self._members(epoch)
+        seconds = self.seconds[clips] / self._speed(clips, epoch)
+        order = self._line_up(seconds, self.tokens[clips], epoch)
+        edges = _edges(seconds[order], self.steps_per_epoch)
+        shuffled = draws.permutation(self.steps_per_epoch, self.seed, epoch, _Draw.ORDER)
+        return _Epoch(epoch, clips[order], edges[:-1][shuffled], edges[1:][shuffled])
+
+    def _line_up(self, seconds: np.ndarray, tokens: np.ndarray, epoch: int) -> np.ndarray:
+        """An order in which neighbours are alike in audio and text length, yet new to each other."""
+
+        def noise(draw: _Draw) -> np.ndarray:
+            return 2 * draws.uniform(np.arange(len(seconds)), self.seed, epoch, draw) - 1
+
+        order = np.argsort(seconds * (1 + LENGTH_JITTER * noise(_Draw.LENGTH)), kind="stable")
+        place = np.cumsum(seconds[order]) / self.seconds_per_step
+        order = order[np.argsort(place + PLACE_JITTER * noise(_Draw.PLACE), kind="stable")]
+        if not tokens.any():
+            return order
+        band = (np.cumsum(seconds[order]) / seconds.sum() * self.steps_per_epoch // BAND).astype(np.int64)
+        text = (tokens[order] + 0.5) * (1 + 0.05 * noise(_Draw.TEXT))
+        return order[np.lexsort((np.where(band % 2, -text, text), band))]
+
+
+def _edges(seconds: np.ndarray, updates: int) -> np.ndarray:
+    """Where to cut a row of clips into updates of nearly equal audio, none of them empty."""
+    ends = np.cumsum(seconds)
+    edges = np.searchsorted(ends - seconds / 2, np.arange(updates + 1) * ends[-1] / updates)
+    # Ranks come in powers of two. Counts that such numbers divide leave no rank with one clip more.
+    grain = 2 ** np.log2(np.maximum(np.diff(edges) / 12, 1)).astype(np.int64)
+    edges[1:-1] = np.round(edges[1:-1] / grain[1:]) * grain[1:]
+    steps = np.arange(updates + 1)
+    spare = np.clip(np.maximum.accumulate(edges - steps), 0, len(seconds) - updates)
+    return spare + steps

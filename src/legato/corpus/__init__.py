@@ -1,0 +1,1 @@
+"""Readers of foreign corpus formats, and audio decoding."""

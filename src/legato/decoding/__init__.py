@@ -1,0 +1,1 @@
+"""From network outputs to text, and from text to error rates."""

@@ -1,0 +1,55 @@
+"""Greedy decoding of a whole batch at once."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from legato.ops.padding import valid
+from legato.text.tokenizers import BLANK
+
+MOST_PER_FRAME = 10  # an untrained transducer could otherwise emit for ever
+LOOKAHEAD = 8  # frames scored together in the search for each clip's next label
+
+State = tuple[Tensor, ...]
+
+
+class Transducer(Protocol):
+    def predict(self, tokens: Tensor, state: State | None) -> tuple[Tensor, State]:
+        """(clips, n, width) predictions after (clips, n) tokens. Clips lie on axis 1 of the state."""
+
+    def join(self, encoded: Tensor, predicted: Tensor) -> Tensor: ...
+
+
+def greedy_ctc(scores: Tensor, frames: Tensor) -> list[list[int]]:
+    """The best class of each of (clips, frames, classes) scores, with repeats merged and blanks dropped."""
+    best = scores.argmax(2).where(valid(frames, scores.shape[1]), BLANK)
+    best[:, 1:] = best[:, 1:].where(best[:, 1:] != best[:, :-1], BLANK)
+    return _without_blanks(best)
+
+
+def greedy_transducer(model: Transducer, encoded: Tensor, frames: Tensor) -> list[list[int]]:
+    """Each clip moves through its frames at its own pace, so the loop runs about once per label."""
+    clips = torch.arange(len(encoded), device=encoded.device)[:, None]
+    window = torch.arange(LOOKAHEAD, device=encoded.device)
+    now, emitted_here = torch.zeros_like(frames), torch.zeros_like(frames)
+    tokens = [torch.full_like(frames, BLANK)]
+    predicted, state = model.predict(tokens[0][:, None], None)
+    while bool((now < frames).any()):
+        ahead = now[:, None] + window
+        best = model.join(encoded[clips, ahead.clamp(max=encoded.shape[1] - 1)], predicted).argmax(2)
+        best = best.where(ahead < frames[:, None], BLANK)
+        skipped = ((best != BLANK).cumsum(1) == 0).sum(1)
+        found = skipped < LOOKAHEAD
+        tokens.append(best.gather(1, skipped.clamp(max=LOOKAHEAD - 1)[:, None])[:, 0])
+        emitted_here = emitted_here * (skipped == 0) + found
+        now = now + skipped + (emitted_here == MOST_PER_FRAME)
+        emitted_here %= MOST_PER_FRAME
+        after, moved = model.predict(tokens[-1][:, None], state)
+        predicted = after.where(found[:, None, None], predicted)
+        state = tuple(new.where(found[:, None], old) for new, old in zip(moved, state, strict=True))
+    return _without_blanks(torch.stack(tokens, 1))
+
+
+def _without_blanks(tokens: Tensor) -> list[list[int]]:
+    return [[token for token in row if token != BLANK] for row in tokens.tolist()]

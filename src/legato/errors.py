@@ -1,0 +1,15 @@
+"""The one kind of error that a user can put right."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class LegatoError(Exception):
+    """A problem with the input or the machine. The message names the cause and the remedy."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or all of them if none is near."""
+    choices = sorted(known)
+    nearest = get_close_matches(word, choices, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"The choices are: {', '.join(choices)}."

@@ -1,0 +1,95 @@
+"""Writing that leaves the old content or the new, never half of either."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from legato.errors import LegatoError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write `path` into a message for the user."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise LegatoError(
+                f"Cannot write {path}: the disk is full. What was saved before is whole; "
+                "free some space and run the same command again."
+            ) from error
+        raise LegatoError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary name for a file or folder, which takes the name `path` once it is on disk."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            for written in temporary.iterdir() if temporary.is_dir() else [temporary]:
+                _flush(written)
+            temporary.replace(path)
+        finally:
+            remove(temporary)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
+    """Read one of Legato's own JSON files, which say what `kind` they are and in which format version."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        found, version = content["kind"], int(content["version"])
+    except OSError as error:
+        raise LegatoError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise LegatoError(f"{path} is damaged, or does not describe a Legato {kind}.") from error
+    if found != kind:
+        raise LegatoError(f"{path} describes a {found}, not a {kind}.")
+    if version > newest:
+        raise LegatoError(
+            f"{path} has {kind} format {version}, and this Legato reads up to {newest}. Upgrade Legato."
+        )
+    return content
+
+
+def fingerprint(content: Any) -> str:
+    """A short name for any JSON value."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("LEGATO_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "legato"

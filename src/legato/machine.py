@@ -1,0 +1,61 @@
+"""What this process is really granted: in a container or a Slurm job, far less than the machine has."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def granted_cores() -> int:
+    """The cores that affinity and every cgroup quota allow."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _groups("cpu"):
+        quota = _numbers(group / "cpu.max") or (
+            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2:
+            cores = min(cores, max(1, quota[0] // quota[1]))
+    return cores
+
+
+def granted_memory() -> int:
+    """The bytes of host memory that the machine and every cgroup limit allow."""
+    limits = [psutil.virtual_memory().total]
+    for group in _groups("memory"):
+        limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+    return min(limits)
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in both versions of the interface."""
+    if not MEMBERSHIP.exists():
+        return
+    for line in MEMBERSHIP.read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root = CGROUPS / controller if controllers else CGROUPS
+            own = Path(name.lstrip("/"))
+            yield from (root / part for part in (own, *own.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """The numbers in a cgroup file; "max" and -1, which mean no limit, are left out."""
+    try:
+        return [int(word) for word in path.read_text().split() if word.isdigit()]
+    except OSError:
+        return []
+
+
+def keep_freed_memory() -> None:
+    """Ask glibc to reuse large blocks. By default it returns them, and each step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**28)

@@ -1,0 +1,1 @@
+"""Model families. Each ends in a Task."""

@@ -1,0 +1,1 @@
+"""The Conformer encoder, with a CTC head and a transducer head."""

@@ -1,0 +1,43 @@
+"""The part of the two Conformer tasks that does not depend on the head."""
+
+from torch import Tensor
+
+from legato.models.conformer.encoder import SUBSAMPLING, Encoder, EncoderSettings, subsampled
+from legato.models.recognition import RecogniserSettings, RecognitionTask
+from legato.ops.features import Lengths
+from legato.text.tokenizers import Tokenizer
+
+
+class ConformerSettings(RecogniserSettings):
+    encoder: EncoderSettings = EncoderSettings()
+
+
+class Conformer(RecognitionTask):
+    def __init__(self, settings: ConformerSettings, tokenizer: Tokenizer) -> None:
+        super().__init__(settings, tokenizer)
+        self.encoder = Encoder(self.features.size, settings.encoder)
+        self.frames_per_second = self.sample_rate / self.features.step / SUBSAMPLING
+        # The plan asks for costs many times a step, so their coefficients are worked out once.
+        sizes, image = settings.encoder, settings.encoder.filters * self.features.size
+        block = (4 * sizes.expansion + 7) * sizes.width**2
+        self._products_per_frame = sizes.blocks * block + image * (9 * sizes.filters + sizes.width) / 4
+        self._products_per_pair = sizes.blocks * (4 * sizes.width + 100 * sizes.heads)
+        activations = sizes.blocks * sizes.width * (8 * sizes.expansion + 28) + 3 * image
+        self._bytes_per_frame = 4 * (activations + 4 * tokenizer.size)
+        self._bytes_per_pair = 4 * sizes.heads * (sizes.blocks + 6)
+
+    def encode(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+        return self.encoder(features, frames)
+
+    def frames(self, samples: Lengths) -> Lengths:
+        return subsampled(self.features.frames(samples))
+
+    def time(self, count: int, seconds: float, tokens: int) -> float:
+        """Multiplications in a forward pass; an attention score counts as 100 for its memory traffic."""
+        frames = seconds * self.frames_per_second + 1
+        return count * frames * (self._products_per_frame + frames * self._products_per_pair)
+
+    def memory(self, count: int, seconds: float, tokens: int) -> float:
+        """Counted in float32, which leaves a margin in 16 bits."""
+        frames = seconds * self.frames_per_second + 1
+        return count * frames * (self._bytes_per_frame + frames * self._bytes_per_pair)

@@ -1,0 +1,50 @@
+"""The sum over a transducer's alignments, given two log-probabilities per cell.
+
+Tensors are (clips, labels + 1, frames). From cell (u, t) a blank leads to (u, t + 1) and the next label to
+(u + 1, t). Within a row the recursion is a running log-sum, so it takes one pass per label and no compiled
+code. That form subtracts long sums of log-probabilities, which is why it runs in float64.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class Lattice:
+    def __init__(self, blank: Tensor, label: Tensor, frames: Tensor, labels: Tensor) -> None:
+        """What `blank` and `label` hold outside each clip's `frames` and `labels` is ignored."""
+        row = torch.arange(blank.shape[1], device=blank.device)[:, None]
+        frame = torch.arange(blank.shape[2], device=blank.device)
+        frames, labels = frames[:, None, None], labels[:, None, None]
+        self._blank = blank.double().where((frame < frames) & (row <= labels), 0)
+        self._label = label.double().where((frame < frames) & (row < labels), -torch.inf)
+        self._last = (frame == frames - 1) & (row == labels)
+        self._waited = self._blank.cumsum(2) - self._blank  # all blanks from the start of the row
+        self._alpha = self._reach()
+        self.log_likelihood = (self._alpha + self._blank).where(self._last, 0).sum((1, 2))
+
+    def _reach(self) -> Tensor:
+        """The log-probability of reaching each cell."""
+        climbs = (self._waited + self._label)[:, :-1] - self._waited[:, 1:]
+        rows = [torch.zeros_like(self._waited[:, 0])]
+        for climb in climbs.unbind(1):
+            rows.append(torch.logcumsumexp(rows[-1] + climb, 1))
+        return torch.stack(rows, 1) + self._waited
+
+    def _finish(self) -> Tensor:
+        """The log-probability of finishing from each cell: the same recursion, backwards in time."""
+        next_waited = functional.pad(self._waited[:, 1:], (0, 0, 0, 1))
+        climbs = (self._waited + self._label - next_waited).flip(2)
+        exits = (self._waited + self._blank).where(self._last, -torch.inf).flip(2)
+        rows = [torch.full_like(exits[:, 0], -torch.inf)]
+        for climb, leave in zip(climbs.unbind(1)[::-1], exits.unbind(1)[::-1], strict=True):
+            rows.append(torch.logcumsumexp(torch.logaddexp(rows[-1] + climb, leave), 1))
+        return torch.stack(rows[:0:-1], 1).flip(2) - self._waited
+
+    def flows(self) -> tuple[Tensor, Tensor]:
+        """The posterior probability that an alignment leaves each cell by a blank, and by a label."""
+        beta = self._finish()
+        before = self._alpha - self.log_likelihood[:, None, None]
+        after_blank = functional.pad(beta[:, :, 1:], (0, 1), value=-torch.inf).masked_fill(self._last, 0)
+        after_label = functional.pad(beta[:, 1:], (0, 0, 0, 1), value=-torch.inf)
+        return (before + self._blank + after_blank).exp(), (before + self._label + after_label).exp()

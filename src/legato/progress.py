@@ -1,0 +1,82 @@
+"""Progress on standard error: a bar on a terminal, a plain line now and then in a log."""
+
+import logging
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+log = logging.getLogger("legato")
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+LINE_EVERY_SECONDS = 10.0
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints through the console, so that messages appear above a running bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        prefix = "Warning: " if warning else ""
+        console.print(prefix + record.getMessage(), style="yellow" if warning else None)
+
+
+if not log.handlers:
+    log.addHandler(_ConsoleHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+def amount(seconds: float) -> str:
+    """A length of audio in the unit that suits it."""
+    if seconds >= 3600:
+        return f"{seconds / 3600:,.1f} h"
+    return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.1f} s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class Bar:
+    """Shows `done` of `total`, a note and the time left. It is silent when the logger is above INFO."""
+
+    def __init__(self, title: str, total: int, done: int = 0) -> None:
+        self._title, self._total, self._first = title, total, done
+        self._started = self._printed = time.monotonic()
+        self._live = Progress(
+            BarColumn(bar_width=12),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            disable=not (console.is_terminal and log.isEnabledFor(logging.INFO)),
+        )
+        self._row = self._live.add_task(title, total=total, completed=done)
+
+    def __enter__(self) -> Self:
+        self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._live.disable:
+            self._live.stop()
+
+    def update(self, done: int, note: str = "") -> None:
+        now = time.monotonic()
+        left = (now - self._started) * (self._total - done) / max(1, done - self._first)
+        parts = f"{self._title} {done}/{self._total}", note, f"{clock(left)} left"
+        line = "  ".join(filter(None, parts))
+        if not self._live.disable:
+            self._live.update(self._row, completed=done, description=line)
+        elif now - self._printed >= LINE_EVERY_SECONDS:
+            self._printed = now
+            log.info(line)

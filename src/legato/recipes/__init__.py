@@ -1,0 +1,1 @@
+"""The recipe schema, the shipped recipes, and reading them."""

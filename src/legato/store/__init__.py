@@ -1,0 +1,1 @@
+"""The packed store: writing it, reading it, and what is derived from it."""

@@ -1,0 +1,75 @@
+"""Derived columns: an array per clip, computed once and kept in the cache as an Arrow file."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from legato.errors import LegatoError
+from legato.files import atomic, cache_folder, fingerprint
+from legato.progress import Bar
+from legato.store.reader import Clip, Store
+
+VERSION = 1
+
+Compute = Callable[[Sequence[Clip]], Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Arrays of different lengths, end to end."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    def __getitem__(self, clip: int) -> np.ndarray:
+        return self.values[self.offsets[clip] : self.offsets[clip + 1]]
+
+    def lengths(self, clips: np.ndarray | None = None) -> np.ndarray:
+        return np.diff(self.offsets) if clips is None else self.offsets[clips + 1] - self.offsets[clips]
+
+
+def derive(store: Store, name: str, settings: Any, compute: Compute) -> Ragged:
+    """The column that `compute` makes of this store under these settings."""
+    path = cache_folder() / "columns" / store.fingerprint / f"{fingerprint([VERSION, name, settings])}.arrow"
+    if not path.exists():
+        _write(path, _compute(store, name, compute))
+    try:
+        table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+    except (OSError, pa.ArrowException) as error:
+        raise LegatoError(f"The cached column {path} is damaged. Remove it; it will be made again.") from error
+    lists = table["values"].chunk(0)
+    shape = json.loads(table.schema.metadata[b"shape"])
+    values = lists.values.to_numpy(zero_copy_only=False).reshape(-1, *shape)
+    return Ragged(values, lists.offsets.to_numpy() // int(np.prod(shape)))
+
+
+def _compute(store: Store, name: str, compute: Compute) -> Ragged:
+    chunks, lengths = [], []
+    with Bar(f"Deriving {name}", len(store)) as bar:
+        for clips in store.chunks():
+            arrays = [np.atleast_1d(array) for array in compute(clips)]
+            if len(arrays) != len(clips):
+                raise LegatoError(f"The column {name!r} gave {len(arrays)} arrays for {len(clips)} clips.")
+            lengths.append([len(array) for array in arrays])
+            chunks.append(_join(arrays))
+            bar.update(clips[-1].position + 1)
+    return Ragged(_join(chunks), np.cumsum([0, *chain.from_iterable(lengths)]))
+
+
+def _join(arrays: list[np.ndarray]) -> np.ndarray:
+    # An empty list becomes a float array, which must not decide the column's type.
+    return np.concatenate([array for array in arrays if len(array)] or arrays)
+
+
+def _write(path: Path, column: Ragged) -> None:
+    shape = column.values.shape[1:]
+    lists = pa.LargeListArray.from_arrays(column.offsets * int(np.prod(shape)), column.values.reshape(-1))
+    table = pa.table({"values": lists}, metadata={"shape": json.dumps(shape)})
+    with atomic(path) as temporary, temporary.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+        writer.write_table(table)

@@ -1,0 +1,148 @@
+"""What a model and the training loop know of each other. This file imports nothing from Legato."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The lengths of some clips, on the host: all that is known of them before they are read."""
+
+    samples: np.ndarray
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+
+@dataclass(frozen=True)
+class Padded:
+    """One sequence per clip, padded with zeros."""
+
+    values: Tensor  # (clips, longest, ...), on the device
+    lengths: Tensor  # (clips,), on the device
+    host_lengths: Tensor  # the same on the CPU, where reading them costs nothing
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One micro-batch on the training device."""
+
+    step: int
+    clips: np.ndarray  # positions in the store
+    ids: Sequence[str]
+    texts: Sequence[str]
+    audio: Tensor  # (clips, longest) float32 at full scale 1, padded with zeros
+    lengths: Tensor  # (clips,) samples, on the device
+    host_lengths: Tensor  # the same on the CPU
+    keys: Tensor  # (clips,) int64 seeds that depend only on the run's seed, the epoch and the clip
+    columns: Mapping[str, Padded] = field(default_factory=dict)
+    phase: str = "main"
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    @property
+    def sizes(self) -> Sizes:
+        columns = {name: column.host_lengths.numpy() for name, column in self.columns.items()}
+        return Sizes(self.host_lengths.numpy(), columns)
+
+
+class Loss(dict[str, Tensor]):
+    """Named loss terms, each a scalar *summed* over the batch: `Loss(mel=..., stop=...)`."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """An array per clip that depends on nothing but the clip, so it is computed once and kept.
+
+    `compute` takes some of the store's clips (each has `id`, `text`, `speaker`, `seconds` and `audio()`)
+    and returns an array for each, whose first axis may vary. `settings` is any JSON value that changes
+    whenever the result would.
+    """
+
+    compute: Callable[[Sequence[Any]], Sequence[Any]]
+    settings: Any
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A part of each update with its own parameters and optimizer. A GAN has two."""
+
+    name: str
+    parameters: Sequence[nn.Parameter]
+    terms: Sequence[str] | None = None  # the loss terms of this phase; None means all
+    optimizer: Mapping[str, Any] = field(default_factory=dict)  # overrides the recipe's `optimizer` keys
+
+
+@dataclass
+class Score:
+    """Measures of one batch as (sum, count), which add up exactly over batches and ranks."""
+
+    measures: dict[str, tuple[float, float]]
+    samples: list[dict[str, str]] = field(default_factory=list)  # for people to read; each has an "id"
+
+
+class Task(nn.Module):
+    """A model as the loop sees it. Only `forward` is required."""
+
+    sample_rate: int = 16_000
+    goal: str = "loss"  # the measure whose lowest value marks the best checkpoint
+
+    def forward(self, batch: Batch) -> Loss:
+        """The summed loss terms of `batch.phase`. Padding and batch-mates must not change a clip's part."""
+        raise NotImplementedError
+
+    def counts(self, sizes: Sizes) -> Mapping[str, float]:
+        """Name every loss term, and say what its sum over these clips is divided by.
+
+        The loop asks for the whole update at once, so the gradient is the same however it is split.
+        """
+        return {"loss": len(sizes)}
+
+    def columns(self) -> Mapping[str, Column]:
+        """The derived columns that batches should carry. The plan balances by the one called "tokens"."""
+        return {}
+
+    def phases(self) -> Sequence[Phase]:
+        return [Phase("main", [parameter for parameter in self.parameters() if parameter.requires_grad])]
+
+    def time(self, count: int, seconds: float, tokens: int) -> float:
+        """The cost, in any unit, of `count` clips padded to this length and this many tokens."""
+        return count * seconds
+
+    def memory(self, count: int, seconds: float, tokens: int) -> float:
+        """The bytes that a forward and backward pass of that shape needs, beyond the weights."""
+        return count * seconds * 4e6
+
+    def unusable(self, sizes: Sizes, values: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """For each reason why a clip cannot be learnt from, a mask of such clips.
+
+        `sizes` covers the corpus at its fastest speed; `values` holds each column's arrays end to end.
+        """
+        return {}
+
+    def score(self, batch: Batch) -> Score:
+        """Measure a held-out batch. Unless one is called "loss", that is the sum of the named loss terms."""
+        counts = self.counts(batch.sizes)
+        measures = {}
+        for phase in self.phases():
+            with torch.no_grad():
+                terms = self(replace(batch, phase=phase.name))
+            measures |= {name: (float(term), float(counts[name])) for name, term in terms.items()}
+        return Score(measures)
+
+
+@runtime_checkable
+class Recogniser(Protocol):
+    """A task that can turn speech into text."""
+
+    sample_rate: int
+
+    def recognise(self, audio: Tensor, lengths: Tensor) -> list[str]:
+        """One transcript for each row of padded audio. Both tensors are on the model's device."""

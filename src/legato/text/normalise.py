@@ -1,0 +1,8 @@
+"""The one spelling of a transcript that is learnt from and scored against."""
+
+import unicodedata
+
+
+def normalise(text: str, lowercase: bool = False) -> str:
+    """Compose accents and collapse white space. Punctuation and digits stay as they are."""
+    return " ".join(unicodedata.normalize("NFC", text.lower() if lowercase else text).split())

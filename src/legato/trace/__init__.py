@@ -1,0 +1,1 @@
+"""Where each rank's time went: the file format and its recorder. Standard library only."""

@@ -1,0 +1,1 @@
+"""The loop and what hangs on it. It knows tasks, never a particular model."""
