@@ -1,9 +1,10 @@
 """Brings a plan's batches to the device before they are needed. The host only copies bytes."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -24,8 +25,18 @@ class Update:
     """One rank's part of an update."""
 
     step: int
-    batches: list[Batch]  # empty if the update has fewer clips than there are ranks
     sizes: Sizes  # of the whole update, over all ranks
+    audio: float  # this rank's real seconds
+    padded: float  # and the same with padding
+    finishers: Sequence[Callable[[], Batch]]
+
+    def __len__(self) -> int:
+        """This rank's micro-batches: none, if the update has fewer clips than there are ranks."""
+        return len(self.finishers)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Each becomes float audio only when its turn comes, so that memory holds one at a time."""
+        return (finish() for finish in self.finishers)
 
 
 @dataclass(frozen=True)
@@ -83,29 +94,32 @@ class Feed:
 
     def __iter__(self) -> Iterator[Batch]:
         for update in self.updates():
-            yield from update.batches
+            yield from update
 
     def updates(self) -> Iterator[Update]:
         """The same batches grouped by step, with an update even where this rank has no clips."""
         steps = iter(self.steps)
         reader = ThreadPoolExecutor(1, thread_name_prefix="legato-feed")
-        pending: deque[Future[tuple[int, list[_Staged], Sizes]]] = deque()
+        pending: deque[Future[Update]] = deque()
         try:
             pending.extend(reader.submit(self._read, step) for step in islice(steps, self._ahead))
             while pending:
-                step, staged, sizes = pending.popleft().result()
-                update = Update(step, [self._finish(step, part) for part in staged], sizes)
+                update = pending.popleft().result()
                 pending.extend(reader.submit(self._read, step) for step in islice(steps, 1))
                 yield update
         finally:
             reader.shutdown(cancel_futures=True)
 
-    def _read(self, step: int) -> tuple[int, list[_Staged], Sizes]:
+    def _read(self, step: int) -> Update:
         shares = self.plan.split(step, self._ranks, self._time, self._fits)
         everyone = [planned for share in shares for planned in share]
         clips = np.concatenate([planned.clips for planned in everyone])
         speeds = np.concatenate([planned.speeds for planned in everyone])
-        return step, [self._stage(planned) for planned in shares[self._rank]], self._sizes(clips, speeds)
+        mine = shares[self._rank]
+        audio = sum(float((self.plan.seconds[planned.clips] / planned.speeds).sum()) for planned in mine)
+        padded = sum(len(planned.clips) * planned.seconds for planned in mine)
+        finishers = [partial(self._finish, step, self._stage(planned)) for planned in mine]
+        return Update(step, self._sizes(clips, speeds), round(audio, 3), round(padded, 3), finishers)
 
     def _sizes(self, clips: np.ndarray, speeds: np.ndarray) -> Sizes:
         columns = {name: column.lengths(clips) for name, column in self._columns.items()}

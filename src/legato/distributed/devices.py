@@ -1,0 +1,71 @@
+"""Finds each rank its device and its share of the cores."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pynvml
+import torch
+from threadpoolctl import threadpool_limits
+
+from legato.errors import LegatoError
+from legato.machine import granted_cores
+from legato.progress import log, plural
+
+
+def visible_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def device_for(local_rank: int = 0, local_ranks: int = 1) -> torch.device:
+    gpus = visible_gpus()
+    if not gpus:
+        if local_rank == 0:
+            _warn_of_unusable_gpu()
+        return torch.device("cpu")
+    if local_ranks > gpus:
+        raise LegatoError(
+            f"{local_ranks} ranks need a GPU each, and this machine shows {plural(gpus, 'GPU')}. "
+            "Lower --ranks, or set CUDA_VISIBLE_DEVICES to nothing to train on the CPU."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def _warn_of_unusable_gpu() -> None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return  # hidden on purpose
+    try:
+        pynvml.nvmlInit()
+        try:
+            name = pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0))
+            driver = pynvml.nvmlSystemGetDriverVersion()
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError_LibRmVersionMismatch:
+        log.warning("The NVIDIA driver and its library differ in version, so this runs on the CPU. Reboot.")
+        return
+    except pynvml.NVMLError:
+        return  # no driver or no GPU
+    if torch.version.cuda is None:
+        remedy = f"PyTorch {torch.__version__} is built without CUDA. Install a CUDA build of it."
+    else:
+        remedy = f"Check CUDA_VISIBLE_DEVICES, and that driver {driver} supports CUDA {torch.version.cuda}."
+    log.warning(f"This machine has a GPU ({name}) that PyTorch cannot use, so this runs on the CPU. {remedy}")
+
+
+@contextmanager
+def share_of_cores(local_ranks: int = 1) -> Iterator[None]:
+    """Size the thread pools from the cores really granted, unless OMP_NUM_THREADS has chosen."""
+    before = torch.get_num_threads()
+    threads = before if os.environ.get("OMP_NUM_THREADS") else max(1, granted_cores() // local_ranks)
+    with threadpool_limits(threads, user_api="blas"):
+        torch.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)

@@ -1,0 +1,135 @@
+"""Runs a job on every rank, and ends them all if one fails."""
+
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from legato.distributed.devices import visible_gpus
+from legato.distributed.signals import on_stop_signal
+from legato.distributed.world import World, join, join_from_environment, launched_from_outside
+from legato.errors import LegatoError
+from legato.progress import log
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Failure:
+    time: float
+    error: Exception
+
+
+def launch(job: Callable[[World], T], ranks: int | None = None) -> T:
+    """Return the leader's result. By default there is a rank for each GPU, or one on the CPU."""
+    if launched_from_outside():
+        if ranks not in (None, started := int(os.environ["WORLD_SIZE"])):
+            raise LegatoError(f"The launcher started {started} ranks, and --ranks asks for {ranks}. Drop it.")
+        with join_from_environment() as world:
+            return _run(job, world)
+    ranks = max(1, visible_gpus()) if ranks is None else ranks
+    if ranks < 1:
+        raise LegatoError(f"--ranks must be at least 1, not {ranks}.")
+    if ranks == 1:
+        with join(0, 1, 0, 1, "") as world:
+            return job(world)
+    return _spawn(job, ranks)
+
+
+def _run(job: Callable[[World], T], world: World) -> T:
+    if not world.leads:
+        log.setLevel(logging.ERROR)  # every rank would say the same
+    return job(world)
+
+
+def _spawn(job: Callable[[World], T], ranks: int) -> T:
+    context = multiprocessing.get_context("spawn")
+    processes: dict[Connection, BaseProcess] = {}
+    with tempfile.TemporaryDirectory(prefix="legato-") as folder:
+        _write_job(job, Path(folder))
+        try:
+            for rank in range(ranks):
+                receiver, sender = context.Pipe(duplex=False)
+                process = context.Process(target=_rank_main, args=(Path(folder), rank, ranks, log.level, sender))
+                process.start()
+                sender.close()
+                processes[receiver] = process
+            with on_stop_signal(lambda: _ask_to_stop(list(processes.values()))):
+                return cast(T, _results(processes)[0])
+        finally:
+            for started in processes.values():
+                started.kill()
+                started.join()
+
+
+def _write_job(job: Callable[[World], Any], folder: Path) -> None:
+    # Plain pickle copies tensors. Multiprocessing's own would make all ranks share one set of weights.
+    try:
+        (folder / "job").write_bytes(pickle.dumps(job))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise LegatoError(
+            f"The task cannot be sent to the other ranks ({error}). "
+            "Define its class at the top level of a file, or start the script with torchrun."
+        ) from error
+
+
+def _ask_to_stop(processes: list[BaseProcess]) -> None:
+    for process in processes:
+        process.terminate()
+
+
+def _results(processes: dict[Connection, BaseProcess]) -> list[Any]:
+    results: dict[Connection, Any] = {}
+    while waiting := [pipe for pipe in processes if pipe not in results]:
+        for pipe in cast(list[Connection], wait(waiting)):
+            results[pipe] = _receive(pipe, processes[pipe], list(processes).index(pipe))
+        # One rank's failure breaks the others' connections. The earliest is the cause.
+        if failures := [result for result in results.values() if isinstance(result, _Failure)]:
+            raise min(failures, key=lambda failure: failure.time).error
+    return [results[pipe] for pipe in processes]
+
+
+def _receive(pipe: Connection, process: BaseProcess, rank: int) -> Any:
+    try:
+        return pipe.recv()
+    except EOFError:
+        process.join()
+    if process.exitcode == -signal.SIGTERM:
+        raise KeyboardInterrupt  # stopped before training began
+    code = process.exitcode or 0
+    cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    return _Failure(0.0, LegatoError(f"Rank {rank} {cause}. The same command resumes from the last checkpoint."))
+
+
+def _rank_main(folder: Path, rank: int, ranks: int, log_level: int, parent: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and passes it on
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    log.setLevel(log_level)
+    try:
+        job = pickle.loads((folder / "job").read_bytes())
+        with join(rank, ranks, rank, ranks, (folder / "meeting").as_uri()) as world:
+            result = _run(job, world)
+    except LegatoError as error:
+        result = _Failure(time.time(), LegatoError(str(error)))
+    except Exception:
+        result = _Failure(time.time(), RuntimeError(f"Rank {rank} failed:\n{traceback.format_exc()}"))
+    sys.stdout.flush()  # the parent may end this process as soon as it has the result
+    parent.send(result)
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,150 @@
+"""Checkpoints: copied in memory by the loop, written by a thread, and renamed into place when whole."""
+
+import errno
+import json
+import re
+import shutil
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from pydantic import Field
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from legato.errors import LegatoError
+from legato.files import PARTIAL, atomic, read_versioned, remove, writing
+from legato.settings import Settings
+from legato.training.history import History
+
+VERSION = 1
+WEIGHTS, STATE, HEADER = "weights.safetensors", "state.safetensors", "checkpoint.json"
+
+
+class CheckpointSettings(Settings):
+    every: int = Field(1000, ge=1, description="steps")
+    keep: int = Field(2, ge=1, description="the newest; the best is kept as well")
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise LegatoError(f"{path} is missing or damaged ({error}).") from error
+
+
+def load_weights(module: nn.Module, path: Path) -> None:
+    """Load every weight, or none."""
+    found, wanted = read_tensors(path), module.state_dict()
+    for name in [*wanted, *found]:
+        there, here = (tuple(side[name].shape) if name in side else "absent" for side in (found, wanted))
+        if there != here:
+            raise LegatoError(f"{path} does not fit this model: {name} is {there} there and {here} here.")
+    module.load_state_dict(found)
+
+
+class Checkpoints:
+    """Keeps `folder/step-N/`, and a copy of the best weights, or else the latest, in `model`."""
+
+    def __init__(self, folder: Path, model: Path, keep: int) -> None:
+        self._folder, self._model, self._keep = folder, model, keep
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="legato-checkpoint")
+        self._writing: Future[None] | None = None
+        self._copies: dict[str, dict[str, Tensor]] = {}  # reused: fresh memory is slow to touch and to pin
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:08}"
+
+    def restore(self, module: nn.Module, state: Mapping[str, Tensor]) -> History:
+        """Load the newest checkpoint, if there is one, into the module and the live `state` tensors."""
+        if not (steps := self.steps()):
+            return History()
+        path = self.path(steps[-1])
+        try:
+            history = History(**read_versioned(path / HEADER, "checkpoint", VERSION)["history"])
+            load_weights(module, path / WEIGHTS)
+            saved = read_tensors(path / STATE)
+        except LegatoError as error:
+            raise LegatoError(f"{error} To resume from the checkpoint before, move {path} away.") from error
+        for name, tensor in state.items():
+            # A run that moves to a GPU without bf16 has no loss scale yet.
+            if name in saved or not name.startswith("precision."):
+                tensor.copy_(saved[name])
+        return history
+
+    def tidy(self, history: History) -> None:
+        """Finish what a run that was killed while saving left undone."""
+        for folder in self._folder, self._model:
+            for abandoned in folder.glob(f".*{PARTIAL}"):
+                remove(abandoned)
+        if history.model_step in self.steps():
+            self._publish(history.model_step)
+
+    def save(self, module: nn.Module, state: Mapping[str, Tensor], history: History) -> None:
+        self.wait()
+        weights = module.state_dict()
+        self._copy(WEIGHTS, weights)
+        self._copy(STATE, state)
+        on_gpu = any(tensor.is_cuda for tensor in weights.values())
+        copied = torch.cuda.current_stream().record_event() if on_gpu else None
+        self._writing = self._writer.submit(self._write, History(**asdict(history)), copied)
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
+        if self._writing is not None and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._writing = self._writing, None
+        if pending is not None:
+            pending.result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _copy(self, file: str, tensors: Mapping[str, Tensor]) -> None:
+        copies = self._copies.setdefault(file, {})
+        for name, tensor in tensors.items():
+            if name not in copies or copies[name].shape != tensor.shape:
+                copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+            copies[name].copy_(tensor, non_blocking=True)
+
+    def _write(self, history: History, copied: torch.cuda.Event | None) -> None:
+        if copied is not None:
+            copied.synchronize()
+        with atomic(self.path(history.step)) as folder:
+            folder.mkdir()
+            header = {"kind": "checkpoint", "version": VERSION, "history": asdict(history)}
+            (folder / HEADER).write_text(json.dumps(header, indent=2) + "\n")
+            for file, tensors in self._copies.items():
+                _write_tensors(tensors, folder / file)
+                shutil.copymode(folder / HEADER, folder / file)  # safetensors ignores the umask
+        if history.model_step == history.step:
+            self._publish(history.step)
+        for step in set(self.steps()[: -self._keep]) - {history.model_step}:
+            self._discard(self.path(step))
+
+    def _publish(self, step: int) -> None:
+        with atomic(self._model / WEIGHTS) as temporary:
+            shutil.copyfile(self.path(step) / WEIGHTS, temporary)
+
+    def _discard(self, path: Path) -> None:
+        # Renamed first, so that a half-removed checkpoint never bears a checkpoint's name.
+        with writing(path):
+            remove(path.rename(path.with_name(f".{path.name}{PARTIAL}")))
+
+
+def _write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        # safetensors keeps the system's error number only as text.
+        number = re.search(r"os error (\d+)", str(error))
+        raise OSError(int(number[1]) if number else errno.EIO, str(error)) from error

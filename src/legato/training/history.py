@@ -1,0 +1,38 @@
+"""What a run has done so far. It is saved with each checkpoint."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class History:
+    step: int = 0
+    audio: float = 0.0  # real seconds, over all ranks
+    seconds: float = 0.0  # of wall time in the loop
+    causes: dict[str, float] = field(default_factory=dict)  # the same seconds, by cause
+    skipped: int = 0
+    loss: float | None = None  # of the last row of metrics
+    window: dict[str, float] = field(default_factory=dict)  # sums since that row
+    valid: dict[str, Any] | None = None  # the latest validation: its step and measures
+    best: dict[str, Any] | None = None
+
+    def validated(self, measures: dict[str, float], goal: str) -> None:
+        """Error rates often tie, early on at 100%; the loss then decides."""
+
+        def rank(result: dict[str, Any]) -> list[float]:
+            return [math.inf if result.get(name) is None else result[name] for name in (goal, "loss")]
+
+        self.valid = {"step": self.step, **{name: finite(value) for name, value in measures.items()}}
+        if self.best is None or rank(self.valid) <= rank(self.best):
+            self.best = self.valid
+
+    @property
+    def model_step(self) -> int:
+        """The step whose weights are the run's model."""
+        return self.best["step"] if self.best else self.step
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None

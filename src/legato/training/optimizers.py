@@ -1,0 +1,124 @@
+"""Optimizers whose step can be cancelled by a flag on the device, without the host ever knowing."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from legato.settings import Settings
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerSettings(Settings):
+    name: Literal["adamw", "adam", "radam", "sgd"] = "adamw"
+    rate: float = Field(1e-3, gt=0, description="the peak learning rate")
+    betas: tuple[Share, Share] = (0.9, 0.98)
+    epsilon: float = Field(1e-8, gt=0)
+    momentum: Share = Field(0.0, description="of SGD")
+    weight_decay: float = Field(0.0, ge=0, description="never applied to biases and norms")
+    clip: float | None = Field(1.0, gt=0, description="the largest gradient norm")
+
+
+class _Group:
+    """Parameters with one weight decay, and their optimizer state."""
+
+    def __init__(self, pairs: list[tuple[Tensor, Tensor]], decay: float, settings: OptimizerSettings) -> None:
+        self.weights = [weight for weight, _ in pairs]
+        self.gradients = [gradient for _, gradient in pairs]
+        self.decay = decay
+        adaptive = settings.name != "sgd"
+        self.means = [torch.zeros_like(w) for w in self.weights if adaptive or settings.momentum]
+        self.squares = [torch.zeros_like(w) for w in self.weights if adaptive]
+        # PyTorch's fused Adam wants a counter for each parameter.
+        self.steps = self.weights[0].new_zeros(len(pairs), dtype=torch.float32)
+        self.counters = list(self.steps)
+
+
+class Optimizer:
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], gradients: Sequence[Tensor], settings: OptimizerSettings
+    ) -> None:
+        self.settings = settings
+        pairs: list[tuple[Tensor, Tensor]] = list(zip(parameters, gradients, strict=True))
+        matrices = [pair for pair in pairs if pair[0].ndim > 1]
+        vectors = [pair for pair in pairs if pair[0].ndim <= 1]
+        groups = (matrices, settings.weight_decay), (vectors, 0.0)
+        self._groups = [_Group(members, decay, settings) for members, decay in groups if members]
+
+    @torch.no_grad()
+    def step(self, factor: float, divisor: Tensor, skip: Tensor) -> None:
+        """Step at `factor` times the rate, on the gradients over `divisor`, unless `skip` is 1."""
+        rule = {"sgd": self._sgd, "radam": self._radam}.get(self.settings.name, self._adam)
+        for group in self._groups:
+            rule(group, factor * self.settings.rate, divisor, skip)
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, by name: read them to save, copy into them to restore."""
+        state = {}
+        for number, group in enumerate(self._groups):
+            state[f"{number}.steps"] = group.steps
+            state |= {f"{number}.mean.{n}": tensor for n, tensor in enumerate(group.means)}
+            state |= {f"{number}.square.{n}": tensor for n, tensor in enumerate(group.squares)}
+        return state
+
+    def _adam(self, group: _Group, rate: float, divisor: Tensor, skip: Tensor) -> None:
+        adam(
+            group.weights,
+            group.gradients,
+            group.means,
+            group.squares,
+            [],
+            group.counters,
+            fused=True,
+            grad_scale=divisor,
+            found_inf=skip,
+            decoupled_weight_decay=self.settings.name == "adamw",
+            amsgrad=False,
+            beta1=self.settings.betas[0],
+            beta2=self.settings.betas[1],
+            lr=rate,
+            weight_decay=group.decay,
+            eps=self.settings.epsilon,
+            maximize=False,
+        )
+
+    def _sgd(self, group: _Group, rate: float, divisor: Tensor, skip: Tensor) -> None:
+        sgd(
+            group.weights,
+            group.gradients,
+            list(group.means),
+            fused=True,
+            grad_scale=divisor,
+            found_inf=skip,
+            weight_decay=group.decay,
+            momentum=self.settings.momentum,
+            lr=rate,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+        )
+
+    def _radam(self, group: _Group, rate: float, divisor: Tensor, skip: Tensor) -> None:
+        """Liu et al. 2020, with decoupled weight decay. PyTorch's version cannot be cancelled."""
+        first, second = self.settings.betas
+        go = 1 - skip
+        step = group.steps.add_(go)[0].double().clamp(min=1)
+        limit = 2 / (1 - second) - 1
+        length = limit - 2 * step * second**step / (1 - second**step)
+        variance = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
+        adaptive, rectifier = length > 5, (variance * (1 - second**step)).sqrt()
+        size, shrink = go * rate / (1 - first**step), 1 - go * rate * group.decay
+        cancelled, to_mean, to_square = skip.bool(), go * (1 - first), go * (1 - second)
+        for weight, raw, mean, square in zip(
+            group.weights, group.gradients, group.means, group.squares, strict=True
+        ):
+            gradient = (raw / divisor).masked_fill_(cancelled, 0)
+            mean.lerp_(gradient, to_mean)
+            square.lerp_(gradient.square(), to_square)
+            scale = (rectifier / (square.sqrt() + self.settings.epsilon)).where(adaptive, 1)
+            weight.mul_(shrink).sub_(size * scale * mean)

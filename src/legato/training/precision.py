@@ -1,0 +1,57 @@
+"""The precision that suits the hardware, and the loss scaling that fp16 needs."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from legato.errors import LegatoError
+from legato.progress import log
+
+Name = Literal["bf16", "fp16", "fp32"]
+
+FIRST_SCALE = 2.0**14
+GROW_AFTER = 1000  # updates without an overflow
+
+
+def choose_precision(asked: Name | Literal["auto"], device: torch.device) -> Name:
+    fastest = _fastest(device)
+    if asked == "auto":
+        return fastest
+    if asked == "bf16" and device.type == "cuda" and fastest != "bf16":
+        raise LegatoError("This GPU has no bf16. Set precision=fp16, or leave it at auto.")
+    if device.type == "cpu" and asked not in (fastest, "fp32"):
+        log.warning(f"On this CPU {asked} may be many times slower than {fastest}, which auto would choose.")
+    return asked
+
+
+def _fastest(device: torch.device) -> Name:
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    abilities = torch.cpu.get_capabilities()
+    return "bf16" if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else "fp32"
+
+
+class Precision:
+    """Weights, gradients and optimizer state stay in 32 bits whatever the name."""
+
+    def __init__(self, name: Name, device: torch.device) -> None:
+        self.name, self._device = name, "cuda" if device.type == "cuda" else "cpu"
+        self.scale = torch.full((), FIRST_SCALE if name == "fp16" else 1.0, dtype=torch.float32, device=device)
+        self._calm = torch.zeros_like(self.scale)
+
+    def autocast(self) -> torch.autocast:
+        dtype = torch.float16 if self.name == "fp16" else torch.bfloat16
+        return torch.autocast(self._device, dtype, enabled=self.name != "fp32")
+
+    def adapt(self, overflow: Tensor) -> None:
+        """Halve the scale after an overflow, and double it after a long calm."""
+        if self.name == "fp16":
+            self._calm.add_(1).masked_fill_(overflow, 0)
+            grow = self._calm >= GROW_AFTER
+            self.scale.mul_(1 + grow.float() - overflow.float() / 2).clamp_(2.0**-10, 2.0**24)
+            self._calm.masked_fill_(grow, 0)
+
+    def state(self) -> dict[str, Tensor]:
+        return {"scale": self.scale, "calm": self._calm} if self.name == "fp16" else {}

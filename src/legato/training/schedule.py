@@ -1,0 +1,33 @@
+"""The learning rate, counted in audio seen: a schedule keeps its shape whatever the batch size."""
+
+import math
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from legato.settings import Settings
+
+
+class ScheduleSettings(Settings):
+    name: Literal["cosine", "noam", "constant"] = "cosine"
+    warmup: float = Field(0.05, ge=0, le=1, description="as a share of the run")
+    warmup_hours: float | None = Field(None, gt=0, description="of audio; replaces `warmup`")
+    floor: float = Field(0.01, ge=0, le=1, description="where the cosine ends, as a share of the peak")
+
+    @model_validator(mode="after")
+    def _noam_warms_up(self) -> Self:
+        if self.name == "noam" and not (self.warmup or self.warmup_hours):
+            raise ValueError("the noam schedule needs a warm-up")
+        return self
+
+    def factor(self, seen: float, total: float) -> float:
+        """The share of the peak rate for the update that brings the audio to `seen` of `total` seconds."""
+        warmup = self.warmup_hours * 3600 if self.warmup_hours else self.warmup * total
+        if seen <= warmup:
+            return seen / warmup
+        if self.name == "noam":
+            return math.sqrt(warmup / seen)
+        if self.name == "cosine":
+            angle = math.pi * (seen - warmup) / (total - warmup)
+            return self.floor + (1 - self.floor) * (1 + math.cos(angle)) / 2
+        return 1.0

@@ -1,0 +1,80 @@
+"""Scores a task on held-out clips. The ranks share the work, and no clip counts twice."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import nan
+
+import numpy as np
+import torch
+
+from legato.batching.feed import Feed, derive_columns
+from legato.batching.plan import Plan
+from legato.batching.split import Fits
+from legato.distributed.world import World
+from legato.progress import Bar
+from legato.store.reader import Store
+from legato.task import Score, Task
+
+SECONDS_PER_RANK = {"cpu": 60.0, "cuda": 600.0}
+SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Result:
+    measures: dict[str, float]
+    samples: list[dict[str, str]]  # of the same few clips every time, so that they can be compared
+
+
+class Scorer:
+    def __init__(self, task: Task, store: Store, world: World, fits: Fits) -> None:
+        self._task, self._world = task, world
+        tokens = derive_columns(store, task.columns()).get("tokens")
+        seconds = SECONDS_PER_RANK[world.device.type] * world.ranks
+        plan = Plan(store.seconds, tokens.lengths() if tokens else None, seconds)
+        self._feed = Feed(
+            store,
+            plan,
+            rank=world.rank,
+            ranks=world.ranks,
+            device=world.device,
+            columns=task.columns(),
+            time=task.time,
+            fits=fits,
+        )
+        self._shown = store.strings("id", np.linspace(0, len(store) - 1, SAMPLES).astype(int).tolist())
+        self.steps = len(self._feed.steps)
+
+    def __call__(self, bar: Bar | None = None) -> Result:
+        modes = [(module, module.training) for module in self._task.modules()]
+        self._task.eval()
+        scores = []
+        with torch.no_grad():
+            for update in self._feed.updates():
+                scores = [self._merge([*scores, *map(self._task.score, update)])]
+                if bar is not None:
+                    bar.update(update.step + 1)
+        for module, mode in modes:
+            module.training = mode
+        total = self._merge(self._world.gather(scores[0]))
+        measures = {name: part / count if count else nan for name, (part, count) in total.measures.items()}
+        if "loss" not in measures:
+            terms = self._task.counts(update.sizes)
+            measures["loss"] = sum(measures.get(term, nan) for term in terms)
+        return Result(measures, total.samples)
+
+    def _merge(self, scores: Iterable[Score]) -> Score:
+        sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        samples = {}
+        for score in scores:
+            for name, pair in score.measures.items():
+                sums[name] += [float(number) for number in pair]
+            samples |= {sample["id"]: sample for sample in score.samples}
+        measures = {name: (float(part), float(count)) for name, (part, count) in sums.items()}
+        return Score(measures, [samples[name] for name in dict.fromkeys(self._shown) if name in samples])
+
+
+def describe(measures: dict[str, float]) -> str:
+    rates = [f"{name.upper()} {measures[name]:.2%}" for name in ("wer", "cer") if name in measures]
+    others = [f"{name} {value:.4g}" for name, value in measures.items() if name not in ("wer", "cer")]
+    return ", ".join(rates + others)

@@ -1,0 +1,187 @@
+"""One update: forward, backward, exchange and step for each phase. Nothing here reads from the device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from legato.batching import draws
+from legato.batching.feed import Update
+from legato.distributed.exchange import Exchange
+from legato.distributed.world import World
+from legato.errors import LegatoError
+from legato.task import Batch, Phase, Task
+from legato.trace.events import Cause
+from legato.trace.recorder import Recorder
+from legato.training.optimizers import Optimizer, OptimizerSettings
+from legato.training.precision import Precision
+
+OUT_OF_MEMORY, STOP, FLAGS = 0, 1, 2  # positions in the notes; the loss terms follow the flags
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What came of an update. It is the same on every rank."""
+
+    step: int  # updates done, this one included
+    audio: float  # real seconds, over all ranks
+    rate: float
+    terms: dict[str, float]
+    norm: float  # of the gradient, before clipping
+    skipped: bool
+    out_of_memory: bool
+    stop: bool
+
+
+class Pending:
+    """An outcome on its way from the device. Reading it a few steps later waits for nothing."""
+
+    def __init__(self, step: int, audio: float, rate: float, names: list[str], numbers: Tensor) -> None:
+        self._known, self._names = (step, audio, rate), names
+        self._numbers = numbers.to("cpu", non_blocking=True) if numbers.is_cuda else numbers
+        self._arrived = torch.cuda.current_stream().record_event() if numbers.is_cuda else None
+
+    def read(self) -> Outcome:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        norm, skipped, out_of_memory, stop, *terms = self._numbers.tolist()
+        named = dict(zip(self._names, terms, strict=True))
+        return Outcome(*self._known, named, norm, bool(skipped), bool(out_of_memory), bool(stop))
+
+
+class _Part:
+    """A phase with its exchange and its optimizer."""
+
+    def __init__(self, phase: Phase, terms: list[str], settings: OptimizerSettings, ranks: int) -> None:
+        self.name, self.parameters = phase.name, [p for p in phase.parameters if p.requires_grad]
+        self.terms = list(terms if phase.terms is None else phase.terms)
+        if not self.parameters:
+            raise LegatoError(f"The task's phase {self.name!r} has no parameters to train.")
+        if not self.terms or set(self.terms) - set(terms):
+            raise LegatoError(f"Phase {self.name!r} has the terms {self.terms}, but `counts` names {terms}.")
+        try:
+            settings = OptimizerSettings(**settings.model_dump() | dict(phase.optimizer))
+        except ValidationError as error:
+            raise LegatoError(f"The optimizer of phase {self.name!r} is wrong: {error}") from error
+        self.exchange = Exchange(self.parameters, ranks, FLAGS + len(self.terms))
+        self.optimizer = Optimizer(self.parameters, self.exchange.gradients, settings)
+
+
+class Updater:
+    def __init__(
+        self,
+        task: Task,
+        terms: list[str],
+        settings: OptimizerSettings,
+        precision: Precision,
+        world: World,
+        seed: int,
+    ) -> None:
+        self.task, self.precision, self._world, self._seed = task, precision, world, seed
+        self._parts = [_Part(phase, terms, settings, world.ranks) for phase in task.phases()]
+        self._names = [name for part in self._parts for name in part.terms]
+        if len(set(self._names)) < len(self._names):
+            raise LegatoError(f"Each loss term belongs to one phase, but the phases have {self._names}.")
+        saved = task.state_dict()
+        self._buffers = [name for name, _ in task.named_buffers() if name in saved]
+        task.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """Everything but the weights that a resumed run needs, as live tensors."""
+        state = {f"precision.{name}": tensor for name, tensor in self.precision.state().items()}
+        for part in self._parts:
+            state |= {f"optimizer.{part.name}.{name}": tensor for name, tensor in part.optimizer.state().items()}
+        return state
+
+    def buffers(self) -> list[Tensor]:
+        """Those that training may change, such as running statistics."""
+        return [self.task.get_buffer(name) for name in self._buffers]
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.exchange.close()
+
+    def __call__(self, update: Update, factor: float, recorder: Recorder, stop: bool = False) -> Pending:
+        """Train on `update` at `factor` times the peak rate. `stop` asks every rank to end the run."""
+        recorder.enter(Cause.FORWARD)
+        self._seed_dropout(update.step)
+        counts = self.task.counts(update.sizes)
+        before = [buffer.clone() for buffer in self.buffers()]
+        trouble = torch.zeros((), dtype=torch.bool, device=self._world.device)
+        norms = []
+        for part in self._parts:
+            part.exchange.notes.zero_()[STOP].fill_(stop)
+            self._accumulate(part, update, counts, recorder)
+            recorder.enter(Cause.EXCHANGE)
+            part.exchange.finish()
+            recorder.enter(Cause.OPTIMIZER)
+            norm, trouble = self._step(part, factor, trouble)
+            norms.append(norm)
+        for buffer, old in zip(self.buffers(), before, strict=True):
+            buffer.copy_(old.where(trouble, buffer))
+        self.precision.adapt(trouble)
+        return self._report(update, factor, torch.stack(norms).norm(), trouble)
+
+    def _seed_dropout(self, step: int) -> None:
+        """With draws that depend on the step alone, a checkpoint needs no generator state."""
+        seed = int(draws.keys(np.array([self._world.rank]), self._seed, step)[0])
+        torch.default_generator.manual_seed(seed)
+        if self._world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _accumulate(self, part: _Part, update: Update, counts: Mapping[str, float], recorder: Recorder) -> None:
+        # Other phases' parameters may be in the graph, and must get no gradient from this one.
+        inputs = part.parameters if len(self._parts) > 1 else None
+        try:
+            recorder.enter(Cause.FORWARD)
+            for number, batch in enumerate(update, 1):
+                terms = self._terms(part, batch, counts)
+                part.exchange.notes[FLAGS:].add_(terms.detach())
+                recorder.enter(Cause.BACKWARD)
+                if number == len(update):
+                    part.exchange.arm()
+                if terms.requires_grad:
+                    (terms.sum() * self.precision.scale).backward(inputs=inputs)
+                if number < len(update):
+                    recorder.enter(Cause.FORWARD)
+        except (RuntimeError, MemoryError) as error:
+            if not _out_of_memory(error):
+                raise
+            part.exchange.notes[OUT_OF_MEMORY].fill_(1)
+
+    def _terms(self, part: _Part, batch: Batch, counts: Mapping[str, float]) -> Tensor:
+        """This batch's share of each of the update's mean loss terms."""
+        with self.precision.autocast():
+            loss = self.task(replace(batch, phase=part.name))
+        if not isinstance(loss, Mapping) or set(loss) != set(part.terms) or any(t.ndim for t in loss.values()):
+            found = {k: tuple(t.shape) for k, t in loss.items()} if isinstance(loss, Mapping) else type(loss)
+            raise LegatoError(
+                f"The task's forward must return a Loss with one scalar for each of {part.terms}, "
+                f"the terms that its `counts` and `phases` name. It returned {found}."
+            )
+        dtype = part.exchange.notes.dtype
+        return torch.stack([loss[name].to(dtype) / float(counts[name] or 1) for name in part.terms])
+
+    def _step(self, part: _Part, factor: float, trouble: Tensor) -> tuple[Tensor, Tensor]:
+        notes, scale = part.exchange.notes, self.precision.scale
+        norm = torch.stack(torch._foreach_norm(part.exchange.gradients)).norm().float() / scale
+        trouble = trouble | ~torch.isfinite(norm + notes.sum()) | (notes[OUT_OF_MEMORY] > 0)
+        clip = part.optimizer.settings.clip
+        divisor = scale if clip is None else scale * (norm / clip).clamp(min=1)
+        part.optimizer.step(factor, divisor, trouble.float())
+        return norm, trouble
+
+    def _report(self, update: Update, factor: float, norm: Tensor, trouble: Tensor) -> Pending:
+        notes = [part.exchange.notes for part in self._parts]
+        flags = torch.stack([note[:FLAGS] for note in notes]).sum(0)
+        numbers = torch.cat([norm[None], trouble[None].float(), flags, *(note[FLAGS:] for note in notes)])
+        audio = float(update.sizes.samples.sum()) / self.task.sample_rate
+        rate = factor * self._parts[0].optimizer.settings.rate
+        return Pending(update.step + 1, audio, rate, self._names, numbers)
+
+
+def _out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
