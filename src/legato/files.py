@@ -14,6 +14,7 @@ from typing import Any
 from legato.errors import LegatoError
 
 PARTIAL = ".partial"
+FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 @contextmanager
@@ -22,12 +23,24 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in FULL:
             raise LegatoError(
                 f"Cannot write {path}: the disk is full. What was saved before is whole; "
                 "free some space and run the same command again."
             ) from error
         raise LegatoError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def full_disk(path: Path) -> Iterator[None]:
+    """The same for a full disk alone, around code whose other errors are not about writing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in FULL:
+            raise
+        with writing(path):
+            raise
 
 
 @contextmanager

@@ -130,7 +130,7 @@ class Task(nn.Module):
     def score(self, batch: Batch) -> Score:
         """Measure a held-out batch. Unless one is called "loss", that is the sum of the named loss terms."""
         counts = self.counts(batch.sizes)
-        measures = {}
+        measures: dict[str, tuple[float, float]] = {}
         for phase in self.phases():
             with torch.no_grad():
                 terms = self(replace(batch, phase=phase.name))

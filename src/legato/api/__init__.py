@@ -1,1 +1,1 @@
-"""Builds the parts of a run from a recipe and puts them together."""
+"""Builds the parts of a run from a recipe, and puts them together."""

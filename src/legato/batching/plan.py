@@ -131,7 +131,11 @@ class Plan:
     def _check(self, used: np.ndarray) -> None:
         if not len(used):
             raise LegatoError("A plan needs at least one clip.")
-        positive = {"seconds": self.seconds[used], "speeds": self._speeds, "batch_seconds": self.batch_seconds}
+        positive = {
+            "seconds": self.seconds[used],
+            "speeds": self._speeds,
+            "batch_seconds": self.batch_seconds,
+        }
         for name, values in positive.items():
             if not (np.size(values) and np.all(np.isfinite(values)) and np.all(np.greater(values, 0))):
                 raise LegatoError(f"A plan's `{name}` must be positive and finite.")
@@ -143,7 +147,9 @@ class Plan:
         if weights is None:
             return [(used, len(used))]
         if set(np.unique(sources[used]).tolist()) != set(range(len(weights))) or not min(weights) > 0:
-            raise LegatoError("A plan needs one positive weight for each source, and sources numbered from 0.")
+            raise LegatoError(
+                "A plan needs one positive weight for each source, and sources numbered from 0."
+            )
         audio = self.seconds[used].sum() / sum(weights)
         pools = [used[sources[used] == source] for source in range(len(weights))]
         return [

@@ -23,7 +23,9 @@ def read(path: Path) -> Iterator[Row | Rejected]:
 
 def _row(transcript: Path, number: int, line: str) -> Row:
     name, *text = line.split(maxsplit=1)
-    return Row(transcript, number, name, transcript.parent / f"{name}.flac", "".join(text), name.split("-")[0])
+    return Row(
+        transcript, number, name, transcript.parent / f"{name}.flac", "".join(text), name.split("-")[0]
+    )
 
 
 def _transcripts(path: Path) -> Iterator[Path]:

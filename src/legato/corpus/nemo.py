@@ -47,7 +47,9 @@ def _row(path: Path, number: int, fields: Any) -> Row:
         start, seconds = _seconds(fields, "offset"), _seconds(fields, "duration") or None
         name = f"{name}@{start:.3f}"
     speaker = None if fields.get("speaker") is None else str(fields["speaker"])
-    row = Row(path, number, str(fields.get("id") or name), audio, _text(path, fields), speaker, start, seconds)
+    row = Row(
+        path, number, str(fields.get("id") or name), audio, _text(path, fields), speaker, start, seconds
+    )
     f"{row.id}{row.text}{speaker}".encode()  # JSON can spell lone surrogates, which no file can hold
     return row
 

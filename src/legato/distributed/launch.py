@@ -62,7 +62,9 @@ def _spawn(job: Callable[[World], T], ranks: int) -> T:
         try:
             for rank in range(ranks):
                 receiver, sender = context.Pipe(duplex=False)
-                process = context.Process(target=_rank_main, args=(Path(folder), rank, ranks, log.level, sender))
+                process = context.Process(
+                    target=_rank_main, args=(Path(folder), rank, ranks, log.level, sender)
+                )
                 process.start()
                 sender.close()
                 processes[receiver] = process
@@ -110,7 +112,9 @@ def _receive(pipe: Connection, process: BaseProcess, rank: int) -> Any:
         raise KeyboardInterrupt  # stopped before training began
     code = process.exitcode or 0
     cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-    return _Failure(0.0, LegatoError(f"Rank {rank} {cause}. The same command resumes from the last checkpoint."))
+    return _Failure(
+        0.0, LegatoError(f"Rank {rank} {cause}. The same command resumes from the last checkpoint.")
+    )
 
 
 def _rank_main(folder: Path, rank: int, ranks: int, log_level: int, parent: Connection) -> None:

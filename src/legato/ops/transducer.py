@@ -138,7 +138,9 @@ class _Loss(torch.autograd.Function):
             positions = _visited(cells.positions, flows, dtype)
             flows = (flows * incoming[:, None, None, None]).to(joint.sums).view(-1, 2)
             totals = _gradients(joint, cells, positions, flows)
-        gradients = (total.view(tensor.shape).to(tensor.dtype) for total, tensor in zip(totals, inputs, strict=True))
+        gradients = (
+            total.view(tensor.shape).to(tensor.dtype) for total, tensor in zip(totals, inputs, strict=True)
+        )
         return *gradients, None, None, None
 
 

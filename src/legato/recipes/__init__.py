@@ -1,1 +1,1 @@
-"""The recipe schema, the shipped recipes, and reading them."""
+"""The recipe schema and the shipped recipes."""

@@ -42,7 +42,9 @@ def derive(store: Store, name: str, settings: Any, compute: Compute) -> Ragged:
     try:
         table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
     except (OSError, pa.ArrowException) as error:
-        raise LegatoError(f"The cached column {path} is damaged. Remove it; it will be made again.") from error
+        raise LegatoError(
+            f"The cached column {path} is damaged. Remove it; it will be made again."
+        ) from error
     lists = table["values"].chunk(0)
     shape = json.loads(table.schema.metadata[b"shape"])
     values = lists.values.to_numpy(zero_copy_only=False).reshape(-1, *shape)
@@ -71,5 +73,9 @@ def _write(path: Path, column: Ragged) -> None:
     shape = column.values.shape[1:]
     lists = pa.LargeListArray.from_arrays(column.offsets * int(np.prod(shape)), column.values.reshape(-1))
     table = pa.table({"values": lists}, metadata={"shape": json.dumps(shape)})
-    with atomic(path) as temporary, temporary.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+    with (
+        atomic(path) as temporary,
+        temporary.open("wb") as file,
+        pa.ipc.new_file(file, table.schema) as writer,
+    ):
         writer.write_table(table)

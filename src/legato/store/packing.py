@@ -101,10 +101,13 @@ def _write(survey: Survey, target: Path) -> None:
             _fill(writer, survey)
             if not writer.clips:
                 raise LegatoError(
-                    f"{survey.name} has no usable clip among {survey.count:,}. The first: {writer.first_rejected}"
+                    f"{survey.name} has no usable clip among {survey.count:,}. "
+                    f"The first: {writer.first_rejected}"
                 )
             writer.finish(survey.format, survey.origin)
-    log.info(f"Packed {plural(writer.clips, 'clip')} ({amount(Store(target).seconds.sum())}) of {survey.name}")
+    log.info(
+        f"Packed {plural(writer.clips, 'clip')} ({amount(Store(target).seconds.sum())}) of {survey.name}"
+    )
 
 
 def _check_space(survey: Survey, target: Path) -> None:

@@ -44,7 +44,9 @@ class Store:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         if not is_store(self.path):
-            raise LegatoError(f"{path} is not a store: it has no {layout.HEADER}. Make one with `legato pack`.")
+            raise LegatoError(
+                f"{path} is not a store: it has no {layout.HEADER}. Make one with `legato pack`."
+            )
         header = read_versioned(self.path / layout.HEADER, "store", layout.VERSION)
         try:
             self.sample_rate: int = header["sample_rate"]
@@ -64,7 +66,9 @@ class Store:
         self._offset: np.ndarray = self._columns["offset"].to_numpy()
 
     def _damaged(self, detail: str) -> LegatoError:
-        return LegatoError(f"The store {self.path} is damaged ({detail}). Remove it and pack the corpus again.")
+        return LegatoError(
+            f"The store {self.path} is damaged ({detail}). Remove it and pack the corpus again."
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.path,)

@@ -72,7 +72,9 @@ class StoreWriter(ExitStack):
     def _entry(self, placed: Placed) -> dict[str, object]:
         row = placed.row
         # Paths stay out of the fingerprint: a corpus that moved is the same corpus, and its runs resume.
-        self._digest.update(json.dumps([row.id, row.text, row.speaker, placed.samples, placed.checksum]).encode())
+        self._digest.update(
+            json.dumps([row.id, row.text, row.speaker, placed.samples, placed.checksum]).encode()
+        )
         return {
             "id": row.id,
             "text": row.text,

@@ -29,6 +29,10 @@ class CheckpointSettings(Settings):
     keep: int = Field(2, ge=1, description="the newest; the best is kept as well")
 
 
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08}"
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         return load_file(path)
@@ -60,7 +64,7 @@ class Checkpoints:
         return sorted(int(name[1]) for name in names if name)
 
     def path(self, step: int) -> Path:
-        return self._folder / f"step-{step:08}"
+        return checkpoint_path(self._folder, step)
 
     def restore(self, module: nn.Module, state: Mapping[str, Tensor]) -> History:
         """Load the newest checkpoint, if there is one, into the module and the live `state` tensors."""

@@ -12,7 +12,7 @@ from legato.trace.events import read_events
 
 class Logbook:
     def __init__(self, folder: Path, step: int) -> None:
-        """Open the logs at `step`. What a killed run wrote beyond its last checkpoint is about to be redone."""
+        """Open the logs at `step`. What a killed run wrote beyond that is about to be redone."""
         path = folder / "metrics.jsonl"
         if path.exists():
             write_text(path, "".join(_line(row) for row in read_events(path) if row["step"] <= step))

@@ -118,7 +118,8 @@ class Loop:
         if self._skips >= MOST_SKIPS:
             raise LegatoError(
                 f"The loss or its gradient was not finite in {MOST_SKIPS} updates in a row, up to step "
-                f"{outcome.step}. None of them changed the weights. Try a lower optimizer.rate or precision=fp32."
+                f"{outcome.step}. None of them changed the weights. "
+                "Try a lower optimizer.rate or precision=fp32, with a new --out."
             )
         # In fp16 an overflow now and then is how the loss scale finds its level.
         if self._skips == 1 and self.updater.precision.name != "fp16":

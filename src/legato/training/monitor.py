@@ -88,7 +88,9 @@ class Monitor:
 
     def _show(self) -> None:
         self._recent.append(self._totals())
-        seconds, audio, waited = (now - then for now, then in zip(self._recent[-1], self._recent[0], strict=True))
+        seconds, audio, waited = (
+            now - then for now, then in zip(self._recent[-1], self._recent[0], strict=True)
+        )
         loss = sum(self._losses) / len(self._losses) if self._losses else math.nan
         note = f"loss {loss:.3f}  {audio / seconds:,.0f} audio s/s  waiting {min(1, waited / seconds):.1%}"
         self._bar.update(self._history.step, note)

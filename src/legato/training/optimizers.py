@@ -10,12 +10,13 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from legato.settings import Settings
+from legato.training.muon import Muon
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerSettings(Settings):
-    name: Literal["adamw", "adam", "radam", "sgd"] = "adamw"
+    name: Literal["adamw", "adam", "radam", "sgd", "muon"] = "adamw"
     rate: float = Field(1e-3, gt=0, description="the peak learning rate")
     betas: tuple[Share, Share] = (0.9, 0.98)
     epsilon: float = Field(1e-8, gt=0)
@@ -45,6 +46,10 @@ class Optimizer:
     ) -> None:
         self.settings = settings
         pairs: list[tuple[Tensor, Tensor]] = list(zip(parameters, gradients, strict=True))
+        self._muon = None
+        if settings.name == "muon":
+            self._muon = Muon([pair for pair in pairs if pair[0].ndim == 2], settings.weight_decay)
+            pairs = [pair for pair in pairs if pair[0].ndim != 2]
         matrices = [pair for pair in pairs if pair[0].ndim > 1]
         vectors = [pair for pair in pairs if pair[0].ndim <= 1]
         groups = (matrices, settings.weight_decay), (vectors, 0.0)
@@ -56,10 +61,12 @@ class Optimizer:
         rule = {"sgd": self._sgd, "radam": self._radam}.get(self.settings.name, self._adam)
         for group in self._groups:
             rule(group, factor * self.settings.rate, divisor, skip)
+        if self._muon is not None:
+            self._muon.step(factor * self.settings.rate, divisor, skip)
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by name: read them to save, copy into them to restore."""
-        state = {}
+        state = {} if self._muon is None else self._muon.state()
         for number, group in enumerate(self._groups):
             state[f"{number}.steps"] = group.steps
             state |= {f"{number}.mean.{n}": tensor for n, tensor in enumerate(group.means)}
@@ -77,7 +84,7 @@ class Optimizer:
             fused=True,
             grad_scale=divisor,
             found_inf=skip,
-            decoupled_weight_decay=self.settings.name == "adamw",
+            decoupled_weight_decay=self.settings.name != "adam",
             amsgrad=False,
             beta1=self.settings.betas[0],
             beta2=self.settings.betas[1],

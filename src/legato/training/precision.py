@@ -38,7 +38,9 @@ class Precision:
 
     def __init__(self, name: Name, device: torch.device) -> None:
         self.name, self._device = name, "cuda" if device.type == "cuda" else "cpu"
-        self.scale = torch.full((), FIRST_SCALE if name == "fp16" else 1.0, dtype=torch.float32, device=device)
+        self.scale = torch.full(
+            (), FIRST_SCALE if name == "fp16" else 1.0, dtype=torch.float32, device=device
+        )
         self._calm = torch.zeros_like(self.scale)
 
     def autocast(self) -> torch.autocast:

@@ -1,7 +1,7 @@
 """Scores a task on held-out clips. The ranks share the work, and no clip counts twice."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import nan
 
@@ -48,7 +48,7 @@ class Scorer:
     def __call__(self, bar: Bar | None = None) -> Result:
         modes = [(module, module.training) for module in self._task.modules()]
         self._task.eval()
-        scores = []
+        scores: list[Score] = []
         with torch.no_grad():
             for update in self._feed.updates():
                 scores = [self._merge([*scores, *map(self._task.score, update)])]
@@ -65,7 +65,7 @@ class Scorer:
 
     def _merge(self, scores: Iterable[Score]) -> Score:
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-        samples = {}
+        samples: dict[str, dict[str, str]] = {}
         for score in scores:
             for name, pair in score.measures.items():
                 sums[name] += [float(number) for number in pair]
@@ -74,7 +74,8 @@ class Scorer:
         return Score(measures, [samples[name] for name in dict.fromkeys(self._shown) if name in samples])
 
 
-def describe(measures: dict[str, float]) -> str:
-    rates = [f"{name.upper()} {measures[name]:.2%}" for name in ("wer", "cer") if name in measures]
-    others = [f"{name} {value:.4g}" for name, value in measures.items() if name not in ("wer", "cer")]
+def describe(measures: Mapping[str, float | None]) -> str:
+    known = {name: nan if value is None else value for name, value in measures.items()}
+    rates = [f"{name.upper()} {known[name]:.2%}" for name in ("wer", "cer") if name in known]
+    others = [f"{name} {value:.4g}" for name, value in known.items() if name not in ("wer", "cer")]
     return ", ".join(rates + others)

@@ -93,7 +93,9 @@ class Updater:
         """Everything but the weights that a resumed run needs, as live tensors."""
         state = {f"precision.{name}": tensor for name, tensor in self.precision.state().items()}
         for part in self._parts:
-            state |= {f"optimizer.{part.name}.{name}": tensor for name, tensor in part.optimizer.state().items()}
+            state |= {
+                f"optimizer.{part.name}.{name}": tensor for name, tensor in part.optimizer.state().items()
+            }
         return state
 
     def buffers(self) -> list[Tensor]:
@@ -132,7 +134,9 @@ class Updater:
         if self._world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _accumulate(self, part: _Part, update: Update, counts: Mapping[str, float], recorder: Recorder) -> None:
+    def _accumulate(
+        self, part: _Part, update: Update, counts: Mapping[str, float], recorder: Recorder
+    ) -> None:
         # Other phases' parameters may be in the graph, and must get no gradient from this one.
         inputs = part.parameters if len(self._parts) > 1 else None
         try:
@@ -156,7 +160,11 @@ class Updater:
         """This batch's share of each of the update's mean loss terms."""
         with self.precision.autocast():
             loss = self.task(replace(batch, phase=part.name))
-        if not isinstance(loss, Mapping) or set(loss) != set(part.terms) or any(t.ndim for t in loss.values()):
+        if (
+            not isinstance(loss, Mapping)
+            or set(loss) != set(part.terms)
+            or any(t.ndim for t in loss.values())
+        ):
             found = {k: tuple(t.shape) for k, t in loss.items()} if isinstance(loss, Mapping) else type(loss)
             raise LegatoError(
                 f"The task's forward must return a Loss with one scalar for each of {part.terms}, "

@@ -94,7 +94,9 @@ class RelativeAttention(nn.Module):
 def _by_key(scores: Tensor) -> Tensor:
     """Scores by (..., query, distance), distances T - 1 down to -T, viewed by (..., query, key)."""
     frames = scores.shape[-2]
-    return scores.as_strided((*scores.shape[:-1], frames), (*scores.stride()[:-2], 2 * frames - 1, 1), frames - 1)
+    return scores.as_strided(
+        (*scores.shape[:-1], frames), (*scores.stride()[:-2], 2 * frames - 1, 1), frames - 1
+    )
 
 
 def _sinusoids(frames: int, width: int, device: torch.device) -> Tensor:
@@ -129,7 +131,9 @@ class Block(nn.Module):
         self.after = FeedForward(settings.width, settings.expansion)
         self.norm = nn.LayerNorm(settings.width)
 
-    def forward(self, hidden: Tensor, distances: Tensor, real: Tensor, padding: Tensor, rate: float) -> Tensor:
+    def forward(
+        self, hidden: Tensor, distances: Tensor, real: Tensor, padding: Tensor, rate: float
+    ) -> Tensor:
         hidden = add_dropped(hidden, self.before(hidden, rate), rate, 0.5)
         hidden = add_dropped(hidden, self.attention(hidden, distances, padding), rate)
         hidden = add_dropped(hidden, self.convolution(hidden, real), rate)

@@ -60,7 +60,9 @@ class ConformerTransducer(Conformer):
         tokens = batch.columns["tokens"]
         predicted, _ = self.predict(functional.pad(tokens.values, (1, 0), value=BLANK), None)
         joint = self.from_encoder(encoded), predicted, self.output.weight, self.output.bias
-        return transducer_loss(*joint, tokens.values, self.frames(batch.host_lengths), tokens.host_lengths, BLANK)
+        return transducer_loss(
+            *joint, tokens.values, self.frames(batch.host_lengths), tokens.host_lengths, BLANK
+        )
 
     def decode(self, encoded: Tensor, frames: Tensor) -> list[list[int]]:
         return greedy_transducer(self, self.from_encoder(encoded), frames)
@@ -69,7 +71,10 @@ class ConformerTransducer(Conformer):
         return count * (seconds * self.frames_per_second + 1) * (tokens + 1)
 
     def time(self, count: int, seconds: float, tokens: int) -> float:
-        return super().time(count, seconds, tokens) + self._cells(count, seconds, tokens) * self._products_per_cell
+        return (
+            super().time(count, seconds, tokens)
+            + self._cells(count, seconds, tokens) * self._products_per_cell
+        )
 
     def memory(self, count: int, seconds: float, tokens: int) -> float:
         return super().memory(count, seconds, tokens) + self._cells(count, seconds, tokens) * BYTES_PER_CELL

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+PEERS ?= .venv-peers
+PIP = -m pip install --quiet --disable-pip-version-check
+BENCHMARKS = plan feed ctc transducer demo an4
+
+.PHONY: demo test lint bench bench-gpu
+
+demo: $(VENV)/.run
+	$(VENV)/bin/legato demo
+
+test: $(VENV)/.dev
+	$(VENV)/bin/pytest
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+bench:
+	for name in $(BENCHMARKS); do $(MAKE) bench-$$name || exit; done
+
+bench-demo bench-an4: bench-%: $(VENV)/.run
+	$(VENV)/bin/python -m benchmarks.$* $(ARGS)
+
+bench-plan bench-feed bench-ctc bench-transducer: bench-%: $(PEERS)/.peers
+	$(PEERS)/bin/python -m benchmarks.$* $(ARGS)
+
+bench-gpu: $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.gpu $(ARGS)
+	$(VENV)/bin/pytest -m gpu
+
+$(VENV)/pyvenv.cfg $(PEERS)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Legato needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(@D)
+
+$(VENV)/.run: pyproject.toml requirements/run.txt | $(VENV)/pyvenv.cfg
+	@echo "Installing Legato into $(VENV); this takes a few minutes, once."
+	$(VENV)/bin/python $(PIP) -r requirements/run.txt -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.run requirements/dev.txt
+	$(VENV)/bin/python $(PIP) -r requirements/run.txt -r requirements/dev.txt
+	touch $@
+
+$(PEERS)/.peers: pyproject.toml requirements/peers.txt | $(PEERS)/pyvenv.cfg
+	$(PEERS)/bin/python $(PIP) -r requirements/peers.txt -e .
+	touch $@

@@ -1,0 +1,59 @@
+"""Settles what a recipe leaves at `auto`: precision, memory per micro-batch and audio per update."""
+
+from typing import cast
+
+import numpy as np
+import torch
+
+from legato.api.run_folder import Choices
+from legato.batching.split import Fits
+from legato.distributed.devices import device_name
+from legato.distributed.world import World
+from legato.machine import granted_memory
+from legato.recipes.schema import Recipe
+from legato.task import Task
+from legato.training.precision import Name, choose_precision
+
+CPU_BYTES = 1e9  # a CPU gains nothing from larger micro-batches
+GPU_SHARE = 0.7  # of the memory that the weights leave; the rest is for the allocator's slack
+STATE_COPIES = 4  # of the weights: two of the gradient, and two moments
+MOST_SECONDS_PER_RANK = 1600.0
+FEWEST_STEPS_PER_EPOCH = 20
+
+
+def memory_budget(task: Task, world: World) -> float:
+    """Bytes for one micro-batch. The task must be on its device already."""
+    if world.device.type != "cuda":
+        return min(CPU_BYTES, granted_memory() / world.local_ranks / 4)
+    state = STATE_COPIES * sum(parameter.nbytes for parameter in task.parameters() if parameter.requires_grad)
+    cached = torch.cuda.memory_reserved(world.device) - torch.cuda.memory_allocated(world.device)
+    return max(1.0, GPU_SHARE * (torch.cuda.mem_get_info(world.device)[0] + cached - state))
+
+
+def fits_within(task: Task, budget: float) -> Fits:
+    return lambda count, seconds, tokens: task.memory(count, seconds, tokens) <= budget
+
+
+def choose(
+    recipe: Recipe, task: Task, world: World, seconds: np.ndarray, tokens: np.ndarray, before: Choices | None
+) -> Choices:
+    """A resumed run keeps its batch size always, and the rest while it stays on the same kind of device."""
+    device = device_name(world.device)
+    kept = before if before is not None and before.device == device else None
+    if recipe.batch.memory_gb != "auto":
+        memory = recipe.batch.memory_gb * 1e9
+    else:
+        memory = kept.memory_bytes if kept else memory_budget(task, world)
+    if recipe.batch.seconds != "auto":
+        batch = recipe.batch.seconds
+    else:
+        batch = before.batch_seconds if before else _batch_seconds(task, world.ranks, memory, seconds, tokens)
+    precision = cast(Name, kept.precision) if kept else choose_precision(recipe.precision, world.device)
+    return Choices(batch, memory, precision, device)
+
+
+def _batch_seconds(task: Task, ranks: int, memory: float, seconds: np.ndarray, tokens: np.ndarray) -> float:
+    """One full micro-batch of long clips for each rank, unless that leaves an epoch too few updates."""
+    long, wordy = float(np.quantile(seconds, 0.9)), int(np.quantile(tokens, 0.9))
+    per_rank = min(MOST_SECONDS_PER_RANK, long * max(1.0, memory // max(1.0, task.memory(1, long, wordy))))
+    return float(np.ceil(min(per_rank * ranks, max(long * ranks, seconds.sum() / FEWEST_STEPS_PER_EPOCH))))

@@ -1,0 +1,120 @@
+"""A run's folder: whose it is, and where things lie in it. docs/formats.md describes the files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from legato.errors import LegatoError
+from legato.files import PARTIAL, read_versioned, write_json, write_text, writing
+from legato.recipes.files import flatten
+from legato.recipes.loading import load_recipe
+from legato.recipes.schema import Recipe
+
+VERSION = 1
+HEADER, RECIPE, LOCK = "run.json", "recipe.yaml", ".lock"
+FREE_KEYS = ("train.", "log.", "checkpoint.", "valid.", "batch.memory_gb")  # a resumed run may change these
+BYSTANDERS = (".log", ".out", ".err", PARTIAL)  # a shell or Slurm may have opened its log here already
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a run was started on, beyond its recipe."""
+
+    task: str
+    train: str
+    valid: str | None
+    plan_version: int
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What `auto` came to. A resumed run keeps them, so that it goes on exactly."""
+
+    batch_seconds: float
+    memory_bytes: float
+    precision: str
+    device: str
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.model = path, path / "model"
+
+    @property
+    def claimed(self) -> bool:
+        return (self.path / HEADER).is_file()
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        """Refuse a folder that holds anything but a run of this recipe."""
+        if not self.claimed:
+            return self._check_empty()
+        self._header()  # a newer format is a better explanation than its unknown keys
+        then, now = (
+            dict(flatten(r.model_dump(mode="json"))) for r in (load_recipe(self.path / RECIPE), recipe)
+        )
+        for key in sorted({*then, *now}, key=lambda key: (key != "model.family", key)):
+            if then.get(key) != now.get(key) and not key.startswith(FREE_KEYS):
+                raise self._foreign(f"recipe: {key} is {then.get(key)!r} there and {now.get(key)!r} here")
+        return None
+
+    def check_identity(self, identity: Identity) -> None:
+        if not self.claimed:
+            return
+        header = self._header()
+        if header["identity"]["plan_version"] != identity.plan_version:
+            raise self._foreign("version of the batch plan")
+        for field, noun in {"train": "training corpus", "valid": "validation corpus", "task": "task"}.items():
+            if header["identity"][field] != getattr(identity, field):
+                raise self._foreign(f"{noun} ({header['names'][field] or 'none'}, as it was then)")
+
+    def choices(self) -> Choices | None:
+        return Choices(**self._header()["choices"]) if self.claimed else None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / LOCK, blocking=False)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise LegatoError(
+                    f"Another process is training in {self.path}. Choose another --out."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def claim(
+        self, recipe: Recipe, identity: Identity, names: dict[str, str | None], choices: Choices
+    ) -> None:
+        """The header comes last: a folder without one holds no training yet."""
+        for folder in self.path, self.model:
+            write_text(folder / RECIPE, recipe.to_yaml())
+        header = {"identity": asdict(identity), "names": names, "choices": asdict(choices)}
+        write_json(self.path / HEADER, {"kind": "run", "version": VERSION, **header})
+
+    def _header(self) -> dict[str, Any]:
+        return read_versioned(self.path / HEADER, "run", VERSION)
+
+    def _check_empty(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise LegatoError(f"{self.path} is a file. Give --out a folder.")
+        names = sorted(entry.name for entry in self.path.glob("*") if not entry.name.endswith(BYSTANDERS))
+        # With the lock file, these are what a start that failed before its header leaves behind.
+        unfinished = LOCK in names and set(names) <= {LOCK, RECIPE, self.model.name}
+        if names and not unfinished:
+            raise LegatoError(
+                f"{self.path} is not a run folder, and holds {names[-1]}. Choose another --out."
+            )
+
+    def _foreign(self, what: str) -> LegatoError:
+        return LegatoError(
+            f"{self.path} belongs to a run with another {what}. "
+            "Repeat that run's command to resume it, or choose another --out."
+        )

@@ -1,0 +1,145 @@
+"""`legato.train`: puts the loop together on every rank, and runs it."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from legato.api.budget import fits_within
+from legato.api.setup import Request, Setup, set_up
+from legato.api.summary import announce, summarise
+from legato.batching.feed import Feed
+from legato.distributed.devices import share_of_cores
+from legato.distributed.launch import launch
+from legato.distributed.world import World
+from legato.errors import LegatoError
+from legato.files import full_disk, write_json
+from legato.machine import keep_freed_memory
+from legato.progress import Bar, log
+from legato.recipes.loading import load_recipe
+from legato.store.packing import PathLike, Source
+from legato.task import Task
+from legato.trace.recorder import Recorder
+from legato.training.checkpoints import WEIGHTS, Checkpoints, checkpoint_path, load_weights
+from legato.training.history import History
+from legato.training.logbook import Logbook
+from legato.training.loop import Intervals, Loop
+from legato.training.monitor import Monitor
+from legato.training.precision import Name, Precision
+from legato.training.scoring import Scorer
+from legato.training.update import Updater
+
+
+def train(
+    task: Task | PathLike,
+    train: Source,
+    valid: Source | None = None,
+    *,
+    out: PathLike,
+    settings: Mapping[str, Any] | None = None,
+    ranks: int | None = None,
+    init: PathLike | None = None,
+) -> dict[str, Any]:
+    """Train a Task, or the model of a recipe given by name or path, and return the run's summary.
+
+    `settings` are recipe keys, such as `{"train.steps": 100}`. The same call again resumes. A Task ends
+    with the weights of the last step; `out/model` has the best. On Ctrl-C or SIGTERM the run saves, and
+    then raises KeyboardInterrupt.
+    """
+    if not isinstance(task, Task | str | os.PathLike):
+        raise LegatoError(f"Give `train` a legato.Task or a recipe, not a {type(task).__name__}.")
+    own, recipe = (
+        (task, load_recipe(None, settings)) if isinstance(task, Task) else (None, load_recipe(task, settings))
+    )
+    request = Request(recipe, own, train, valid, Path(out), None if init is None else Path(init))
+    summary = launch(partial(_train_rank, request), ranks)
+    if own is not None and summary["ranks"] > 1:
+        load_weights(own, checkpoint_path(request.out / "checkpoints", summary["steps"]) / WEIGHTS)
+    if not summary["finished"]:
+        log.info(f"Stopped and saved at step {summary['steps']}. The same command resumes.")
+        raise KeyboardInterrupt
+    return summary
+
+
+def _train_rank(request: Request, world: World) -> dict[str, Any]:
+    keep_freed_memory()
+    with ExitStack() as held:
+        held.enter_context(share_of_cores(world.local_ranks))
+        with world.leader_first():
+            setup = set_up(request, world, held)
+        with full_disk(request.out):
+            history = _run(setup, world)
+        summary = summarise(setup, world, history)
+        if world.leads:
+            write_json(request.out / "summary.json", summary)
+        world.gather(None)  # no rank returns before the last checkpoint is on disk
+    return summary
+
+
+def _run(setup: Setup, world: World) -> History:
+    recipe, task, folder = setup.recipe, setup.task, setup.folder
+    precision = Precision(cast(Name, setup.choices.precision), world.device)
+    with (
+        closing(Updater(task, setup.terms, recipe.optimizer, precision, world, recipe.seed)) as updater,
+        closing(
+            Checkpoints(folder.path / "checkpoints", folder.model, recipe.checkpoint.keep)
+        ) as checkpoints,
+    ):
+        history = checkpoints.restore(task, updater.state())
+        world.copy_from_leader(chain(task.parameters(), updater.buffers()))
+        if world.leads:
+            checkpoints.tidy(history)
+        steps = range(history.step, recipe.train.length(setup.plan.steps_per_epoch))
+        announce(setup, world, steps)
+        if steps:
+            _loop(setup, world, steps, updater, checkpoints, history)
+    return history
+
+
+def _loop(
+    setup: Setup, world: World, steps: range, updater: Updater, checkpoints: Checkpoints, history: History
+) -> None:
+    recipe, task, plan, path = setup.recipe, setup.task, setup.plan, setup.folder.path
+    fits = fits_within(task, setup.choices.memory_bytes)
+    feed = Feed(
+        setup.train,
+        plan,
+        steps=steps,
+        rank=world.rank,
+        ranks=world.ranks,
+        device=world.device,
+        columns=task.columns(),
+        time=task.time,
+        fits=fits,
+    )
+    scorer = None if setup.valid is None else Scorer(task, setup.valid, world, fits)
+    every = Intervals(recipe.log.every, recipe.valid.every or plan.steps_per_epoch, recipe.checkpoint.every)
+    with ExitStack() as held:
+        logbook = held.enter_context(closing(Logbook(path, history.step))) if world.leads else None
+        bar = held.enter_context(Bar("Step", steps.stop, steps.start))
+        clock = _cuda_event if world.device.type == "cuda" else None
+        facts = {"ranks": world.ranks, "device": setup.choices.device, "threads": torch.get_num_threads()}
+        with closing(Recorder(path / "trace", world.rank, clock, **facts)) as recorder:
+            monitor = Monitor(history, recorder, bar, logbook, plan.steps_per_epoch)
+            Loop(
+                feed=feed,
+                updater=updater,
+                schedule=recipe.schedule,
+                scorer=scorer,
+                checkpoints=checkpoints,
+                monitor=monitor,
+                recorder=recorder,
+                history=history,
+                every=every,
+                world=world,
+            ).run()
+        monitor.tick()
+
+
+def _cuda_event() -> torch.cuda.Event:
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))

@@ -1,0 +1,52 @@
+"""The `legato` command. Each command imports its machinery only when it runs, so `--help` is instant."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from legato import __version__
+from legato.cli import demo, evaluate, inspect, pack, recipes, train, transcribe
+from legato.errors import LegatoError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (
+    demo.demo,
+    pack.pack,
+    inspect.inspect,
+    train.train,
+    evaluate.evaluate,
+    transcribe.transcribe,
+    recipes.recipes,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"legato {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Legato trains speech models at the speed of the hardware."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="legato")
+    except LegatoError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
+        print(f"Error: {error.strerror or error}{where}.", file=sys.stderr)
+        sys.exit(2)

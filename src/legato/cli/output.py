@@ -1,0 +1,20 @@
+"""Results on standard output."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+SOURCE_HELP = "A store, a NeMo manifest or a LibriSpeech folder."
+MODEL_HELP = "A run folder or its model/ folder."
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content))
+
+
+def print_rows(rows: dict[str, str]) -> None:
+    width = max(map(len, rows)) + 2
+    for name, text in rows.items():
+        print(f"{name:<{width}}{text}")

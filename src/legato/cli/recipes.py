@@ -1,0 +1,28 @@
+"""`legato recipes`"""
+
+from typing import Annotated
+
+import typer
+
+from legato.cli.output import AsJson, print_json, print_rows
+
+
+def recipes(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="A shipped recipe or a YAML file.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the shipped recipes, or print one with all its keys."""
+    if name is None:
+        from legato.recipes.files import shipped
+
+        (print_json if as_json else print_rows)(shipped())
+        return
+    from legato.recipes.loading import load_recipe
+
+    recipe = load_recipe(name)
+    if as_json:
+        print_json(recipe.model_dump(mode="json"))
+    else:
+        print(recipe.to_yaml(), end="")

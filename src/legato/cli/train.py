@@ -1,0 +1,62 @@
+"""`legato train`"""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from legato.cli.output import SOURCE_HELP, AsJson, print_json, print_rows
+
+
+def train(
+    recipe: Annotated[
+        str, typer.Argument(metavar="RECIPE", help="A name from `legato recipes`, or a YAML file.")
+    ],
+    train: Annotated[Path, typer.Option(metavar="SOURCE", help=SOURCE_HELP)],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys.")
+    ] = None,
+    valid: Annotated[
+        Path | None, typer.Option(metavar="SOURCE", help="Held-out clips that pick the best model.")
+    ] = None,
+    ranks: Annotated[int | None, typer.Option(metavar="N", help="Processes; one per GPU by default.")] = None,
+    init: Annotated[
+        Path | None, typer.Option(metavar="MODEL", help="Start from its weights and tokenizer.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a model. The same command again resumes."""
+    from legato.recipes.files import parse_overrides
+
+    settings = parse_overrides(overrides or [])
+    from legato.api.train import train as run
+
+    summary = run(recipe, train, valid, out=out, settings=settings, ranks=ranks, init=init)
+    if os.environ.get("RANK", "0") != "0":
+        return  # under torchrun, one rank speaks for all
+    if as_json:
+        print_json(summary)
+    else:
+        print_summary(summary, out)
+
+
+def print_summary(summary: dict[str, Any], out: Path) -> None:
+    from legato.progress import clock
+    from legato.training.scoring import describe
+
+    shares = sorted(summary["time"].items(), key=lambda item: -item[1])
+    rows = {
+        "Steps": f"{summary['steps']:,} in {clock(summary['seconds'])}",
+        "Loss": "not finite" if summary["loss"] is None else f"{summary['loss']:.4g}",
+        "Speed": f"{summary['audio_per_second']:,.0f} audio seconds per second",
+        "Time": ", ".join(
+            f"{cause} {share:.1%}" for cause, share in shares if share >= 0.0005 or cause == "data"
+        ),
+    }
+    if best := summary["best"]:
+        rows["Best"] = (
+            f"{describe({name: best[name] for name in best if name != 'step'})} at step {best['step']:,}"
+        )
+    print_rows({**rows, "Model": str(out / "model")})

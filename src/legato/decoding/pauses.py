@@ -1,0 +1,77 @@
+"""Cuts a stream of audio at its pauses, into pieces like the clips that a model was trained on."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+FRAMES_PER_SECOND = 100
+SHORTEST_LIMIT = 100  # frames; a model of single words still gets whole ones
+SLACK = 1.25  # a recording this much longer than the training clips is still taken whole
+LONG_PAUSE = 40  # frames; so long a pause often parts two speakers, who are better normalised apart
+MARGIN = 30  # frames of quiet kept around speech
+QUIET = 0.3  # of the way from a piece's noise floor to its peak, in decibels
+STEADY_DB = 6.0  # audio whose level varies less than this is noise
+ZERO_DB = -95.0  # below the rounding noise of 16 bits: no microphone gives it
+
+Span = tuple[int, int]
+
+
+def pieces(blocks: Iterable[np.ndarray], rate: int, longest: float) -> Iterator[np.ndarray]:
+    """Pieces of at most `longest` seconds, in order. Long silences are left out; memory stays bounded."""
+    hop, limit = rate // FRAMES_PER_SECOND, max(SHORTEST_LIMIT, round(longest * FRAMES_PER_SECOND))
+    window, held, cut = 4 * limit * hop, np.zeros(0, np.float32), False
+    for block in blocks:
+        held = np.concatenate([held, block])
+        while len(held) >= window:
+            levels = _levels(held[:window], hop)
+            # The stream goes on, so what follows the best cut in the second half waits for more.
+            end = _best_cut(levels, 2 * limit, len(levels) - limit // 2)
+            yield from (held[a * hop : b * hop] for a, b in _divide(levels, 0, end, limit))
+            held, cut = held[end * hop :], True
+    if cut or len(held) > SLACK * limit * hop:
+        levels = _levels(held, hop)
+        yield from (held[a * hop : b * hop] for a, b in _divide(levels, 0, len(levels), limit))
+    elif held.any():
+        yield held
+
+
+def _levels(samples: np.ndarray, hop: int) -> np.ndarray:
+    """Decibels for each frame. Taking differences keeps hum and offset from hiding a pause."""
+    frames = np.diff(samples, prepend=samples[:1])[: len(samples) // hop * hop].reshape(-1, hop)
+    return 10 * np.log10(np.square(frames).mean(1) + 1e-12)
+
+
+def _divide(levels: np.ndarray, start: int, stop: int, limit: int) -> Iterator[Span]:
+    sounding = np.flatnonzero(levels[start:stop] > ZERO_DB)
+    if len(sounding) < 2:
+        return
+    start, stop = start + sounding[0], start + sounding[-1] + 1
+    own = levels[start:stop]
+    floor, peak = _range(own)
+    if peak - floor < STEADY_DB:
+        return
+    loud = np.flatnonzero(own > floor + QUIET * (peak - floor))
+    first, last = max(0, loud[0] - MARGIN), min(len(own), loud[-1] + 1 + MARGIN)
+    if last - first <= limit and np.diff(loud).max(initial=0) <= LONG_PAUSE:
+        yield start + first, start + last
+        return
+    cut = start + _best_cut(own, loud[0], loud[-1] + 1)
+    yield from _divide(levels, start, cut, limit)
+    yield from _divide(levels, cut, stop, limit)
+
+
+def _range(levels: np.ndarray) -> tuple[float, float]:
+    sounding = levels[levels > ZERO_DB]
+    return (float(np.quantile(sounding, 0.1)), float(sounding.max())) if len(sounding) else (0.0, 0.0)
+
+
+def _best_cut(levels: np.ndarray, start: int, stop: int) -> int:
+    """The middle of the longest pause between `start` and `stop`, or of the span if it has none."""
+    floor, peak = _range(levels)
+    loud = start + np.flatnonzero(levels[start:stop] > floor + QUIET * (peak - floor))
+    edges = np.concatenate([[start - 1], loud, [stop]])
+    gaps = np.diff(edges)
+    if gaps.max() == 1:
+        return (start + stop) // 2
+    widest = int(gaps.argmax())
+    return int(edges[widest] + edges[widest + 1] + 1) // 2

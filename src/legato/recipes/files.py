@@ -1,0 +1,89 @@
+"""Finds and reads recipe files. It needs no PyTorch, so listing the recipes is instant."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from legato.errors import LegatoError, suggestion
+
+SHIPPED = Path(__file__).parent / "shipped"
+LENGTH_KEYS = {"train.steps", "train.epochs"}
+
+Keys = dict[str, Any]  # by dotted name
+
+
+def shipped() -> dict[str, str]:
+    """Each shipped recipe's name, and the comment on its first line."""
+    paths = sorted(SHIPPED.glob("*.yaml"), key=lambda path: path.stem)
+    return {path.stem: path.read_text("utf-8").splitlines()[0].lstrip("# ") for path in paths}
+
+
+def read_keys(recipe: str | os.PathLike[str], folder: Path = Path(), seen: tuple[Path, ...] = ()) -> Keys:
+    """The keys of a shipped recipe or a file, over those of the recipe that it `extends`."""
+    path = _locate(recipe, folder)
+    if path.resolve() in seen:
+        raise LegatoError(f"{path} extends itself, directly or through another recipe.")
+    keys = dict(flatten(_parse(path)))
+    if isinstance(tokenizer := keys.get("model.text.file"), str):
+        keys["model.text.file"] = str(path.parent.absolute() / Path(tokenizer).expanduser())
+    if (base := keys.pop("extends", None)) is None:
+        return keys
+    return overlay(read_keys(str(base), path.parent, (*seen, path.resolve())), keys)
+
+
+def overlay(base: Keys, changes: Keys) -> Keys:
+    """Whoever sets the length of a run in one unit means to replace the other too."""
+    replaced = LENGTH_KEYS if LENGTH_KEYS & changes.keys() else set()
+    return {key: value for key, value in base.items() if key not in replaced} | changes
+
+
+def flatten(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if prefix.count(".") > 8:
+            raise LegatoError(f"The recipe nests too deeply at {prefix}{key}.")
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def parse_overrides(words: Iterable[str]) -> Keys:
+    """KEY=VALUE words from a command line. Values are YAML, as in a file."""
+    keys = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not (key and equals):
+            raise LegatoError(f"Expected KEY=VALUE, such as train.steps=1000, and got {word!r}.")
+        try:
+            keys[key] = yaml.safe_load(value)
+        except (yaml.YAMLError, ValueError) as error:
+            raise LegatoError(f"The value in {word!r} is not valid YAML.") from error
+    return keys
+
+
+def _locate(recipe: str | os.PathLike[str], folder: Path) -> Path:
+    if recipe in shipped():
+        return SHIPPED / f"{recipe}.yaml"
+    if (path := folder / recipe).is_file():
+        return path
+    if path.suffix or len(Path(recipe).parts) > 1:
+        raise LegatoError(f"There is no recipe file {path}. Check the path.")
+    raise LegatoError(f"There is no recipe {str(recipe)!r}. {suggestion(str(recipe), shipped())}")
+
+
+def _parse(path: Path) -> Mapping[Any, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise LegatoError(f"Cannot read {path}: {error.strerror}.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise LegatoError(f"{path}{line}: this is not valid YAML ({error.problem}).") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise LegatoError(f"{path} is not a YAML file.") from error
+    if not isinstance(content, Mapping):
+        raise LegatoError(f"{path} holds no recipe keys. `legato recipes conformer-ctc` prints an example.")
+    return content

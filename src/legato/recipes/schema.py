@@ -1,0 +1,79 @@
+"""The keys of a recipe. Sections that belong to one component are defined beside it."""
+
+from typing import Annotated, Literal, Self
+
+import yaml
+from pydantic import Field, SerializeAsAny, model_validator
+
+from legato.models.conformer.ctc import ConformerCtcSettings
+from legato.models.conformer.transducer import ConformerTransducerSettings
+from legato.models.recognition import RecogniserSettings
+from legato.settings import Settings
+from legato.training.checkpoints import CheckpointSettings
+from legato.training.optimizers import OptimizerSettings
+from legato.training.schedule import ScheduleSettings
+
+FAMILIES: dict[str, type[RecogniserSettings]] = {
+    "conformer-ctc": ConformerCtcSettings,
+    "conformer-transducer": ConformerTransducerSettings,
+}
+DEFAULT_EPOCHS = 10
+
+Positive = Annotated[float, Field(gt=0)]
+Speed = Annotated[float, Field(ge=0.5, le=2)]
+
+
+class TrainSettings(Settings):
+    steps: int | None = Field(None, ge=1, description="updates")
+    epochs: int | None = Field(None, ge=1, description="with both set, the run ends at whichever comes first")
+
+    def length(self, steps_per_epoch: int) -> int:
+        limits = [limit for limit in (self.steps, (self.epochs or 0) * steps_per_epoch) if limit]
+        return min(limits, default=DEFAULT_EPOCHS * steps_per_epoch)
+
+
+class BatchSettings(Settings):
+    seconds: Positive | Literal["auto"] = Field("auto", description="of audio per update, over all ranks")
+    memory_gb: Positive | Literal["auto"] = Field("auto", description="for one micro-batch's activations")
+
+
+class AugmentSettings(Settings):
+    speeds: tuple[Speed, ...] = Field((1.0,), description="each clip draws one in every epoch")
+
+    @model_validator(mode="after")
+    def _some_speed(self) -> Self:
+        if not self.speeds:
+            raise ValueError("speeds needs at least one value; [1.0] leaves the audio as it is")
+        return self
+
+
+class LogSettings(Settings):
+    every: int = Field(50, ge=1, description="steps")
+
+
+class ValidSettings(Settings):
+    every: int | None = Field(None, ge=1, description="steps; null means once an epoch")
+
+
+class SyncSettings(Settings):
+    mode: Literal["exact"] = "exact"
+
+
+class Recipe(Settings):
+    """`model` is absent when the task is a Python object."""
+
+    seed: int = Field(0, ge=0, lt=2**63)
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    model: SerializeAsAny[RecogniserSettings] | None = None
+    train: TrainSettings = TrainSettings()
+    batch: BatchSettings = BatchSettings()
+    augment: AugmentSettings = AugmentSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    valid: ValidSettings = ValidSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    log: LogSettings = LogSettings()
+    sync: SyncSettings = SyncSettings()
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

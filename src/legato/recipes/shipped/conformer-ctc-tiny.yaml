@@ -1,0 +1,12 @@
+# A small Conformer with a CTC head, which learns a small corpus on a CPU in minutes
+extends: conformer-ctc
+model:
+  text: {pieces: 256, algorithm: bpe}
+  features: {mels: 40, step_ms: 15}
+  masks: {time: 4, time_share: 0.06, frequency: 2, frequency_bins: 7}
+  encoder: {width: 96, blocks: 3, heads: 2, kernel: 9, expansion: 2, filters: 24}
+train: {steps: 6000}
+batch: {seconds: 20}
+optimizer: {rate: 0.003, weight_decay: 0.05}
+schedule: {warmup: 0.1}
+valid: {every: 500}

@@ -1,0 +1,100 @@
+"""What can be known of the GPU path without a GPU."""
+
+from contextlib import closing
+
+import pynvml
+import pytest
+import torch
+from synthetic import SMALL
+from torch.utils._python_dispatch import TorchDispatchMode
+from toys import Gan, Troubled, TwoTerms
+
+import legato
+from legato import machine
+from legato.distributed.devices import device_for
+from legato.distributed.world import World
+from legato.recipes.loading import load_recipe
+from legato.text.tokenizers import Characters
+from legato.trace.recorder import Recorder
+from legato.training.optimizers import OptimizerSettings
+from legato.training.precision import Precision, choose_precision
+from legato.training.update import Updater
+
+META = torch.device("meta")
+aten = torch.ops.aten
+
+
+class Shims(TorchDispatchMode):
+    """Stands in for the operators that have no meta form. Any other read of a value raises."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.overloadpacket in (aten._fused_adam_, aten._fused_adamw_, aten._fused_sgd_):
+            return None
+        return operator(*args, **kwargs or {})
+
+
+def conformer(head):
+    return load_recipe(f"conformer-{head}-tiny", SMALL).model.build(Characters(" adefimor"))
+
+
+def step_on_meta(task, store, folder, optimizer="adamw", precision="fp32"):
+    plan = legato.Plan(store.seconds, batch_seconds=8, speeds=(0.9, 1, 1.1))
+    feed = legato.Feed(store, plan, device=META, columns=task.columns(), fits=lambda count, *_: count < 4)
+    update, settings = next(feed.updates()), OptimizerSettings(name=optimizer)
+    terms = list(task.counts(update.sizes))
+    updater = Updater(task.to(META), terms, settings, Precision(precision, META), World(META), seed=0)
+    with Shims(), closing(Recorder(folder, 0)) as recorder:
+        return updater(update, 1.0, recorder)
+
+
+@pytest.mark.parametrize(
+    ("make", "optimizer", "precision"),
+    [
+        (lambda: conformer("transducer"), "adamw", "fp32"),
+        (lambda: conformer("ctc"), "muon", "fp32"),
+        (TwoTerms, "radam", "fp16"),
+        (Troubled, "sgd", "bf16"),
+        (Gan, "adam", "fp32"),
+    ],
+)
+def test_a_step_on_the_meta_device_reads_nothing_back(
+    store, tmp_path, monkeypatch, make, optimizer, precision
+):
+    monkeypatch.setattr("torch.nn.functional.ctc_loss", lambda scores, *_: scores.sum((0, 2)))  # it does read
+    pending = step_on_meta(make(), store, tmp_path, optimizer, precision)
+    with pytest.raises(NotImplementedError, match="meta"):
+        pending.read()  # the outcome is the first thing that needs a value
+
+
+def test_the_meta_device_does_catch_a_read(store, tmp_path):
+    class Reads(TwoTerms):
+        def forward(self, batch):
+            print(batch.lengths.max().item())
+
+    with pytest.raises(RuntimeError, match="meta"):
+        step_on_meta(Reads(), store, tmp_path)
+
+
+def test_a_gpu_that_pytorch_cannot_use_gets_a_warning(monkeypatch, logged):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    for name in "Init", "Shutdown", "DeviceGetHandleByIndex", "SystemGetDriverVersion", "DeviceGetName":
+        monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_: "Tesla T4")
+    assert device_for().type == "cpu"
+    assert "a GPU (Tesla T4) that PyTorch cannot use" in logged.text
+
+
+@pytest.mark.parametrize(("major", "expected"), [(9, "bf16"), (8, "bf16"), (7, "fp16"), (6, "fp32")])
+def test_precision_follows_the_gpu(monkeypatch, major, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    assert choose_precision("auto", torch.device("cuda")) == expected
+
+
+def test_a_parent_cgroups_limits_are_respected(tmp_path, monkeypatch):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    (tmp_path / "job" / "cpu.max").write_text("150000 100000\n")
+    (tmp_path / "job" / "step" / "cpu.max").write_text("max 100000\n")
+    (tmp_path / "job" / "memory.max").write_text("12345\n")
+    (tmp_path / "membership").write_text("0::/job/step\n")
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "membership")
+    assert (machine.granted_cores(), machine.granted_memory()) == (1, 12345)

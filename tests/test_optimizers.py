@@ -1,0 +1,64 @@
+import math
+
+import pytest
+import torch
+
+from legato.training.optimizers import Optimizer, OptimizerSettings
+from legato.training.precision import GROW_AFTER, Precision
+from legato.training.schedule import ScheduleSettings
+
+BETAS = 0.9, 0.98
+ORACLES = {
+    "adamw": lambda weights: torch.optim.AdamW(weights, 0.01, BETAS, weight_decay=0.1),
+    "adam": lambda weights: torch.optim.Adam(weights, 0.01, BETAS, weight_decay=0.1),
+    "radam": lambda weights: torch.optim.RAdam(
+        weights, 0.01, BETAS, weight_decay=0.1, decoupled_weight_decay=True
+    ),
+    "sgd": lambda weights: torch.optim.SGD(weights, 0.01, momentum=0.9, weight_decay=0.1),
+    "muon": lambda weights: torch.optim.Muon(weights, 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+}
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_steps_equal_pytorchs_and_cancelled_ones_leave_no_trace(name):
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in ((6, 16), (6, 16), (20, 5))]
+    ours, theirs = ([torch.nn.Parameter(tensor.clone()) for tensor in start] for _ in range(2))
+    gradients = [torch.zeros_like(tensor) for tensor in start]
+    settings = OptimizerSettings(name=name, rate=0.02, weight_decay=0.1, momentum=0.9)
+    optimizer, oracle = Optimizer(ours, gradients, settings), ORACLES[name](theirs)
+    for _ in range(12):
+        for gradient in gradients:
+            gradient.fill_(torch.nan)
+        optimizer.step(0.5, torch.tensor(torch.nan), skip=torch.tensor(1.0))
+        for weight, gradient in zip(theirs, gradients, strict=True):
+            weight.grad = torch.randn_like(weight)
+            gradient.copy_(4 * weight.grad)
+        optimizer.step(0.5, torch.tensor(4.0), skip=torch.tensor(0.0))
+        oracle.step()
+    tolerance = 0.03 if name == "muon" else 1e-4  # PyTorch's Muon iterates in bf16
+    for a, b, first in zip(ours, theirs, start, strict=True):
+        assert (a - b).norm() < tolerance * (b - first).norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("cosine", [0.5, 1, 0.55, 0.1]),
+        ("noam", [0.5, 1, math.sqrt(1 / 3), math.sqrt(0.2)]),
+        ("constant", [0.5, 1, 1, 1]),
+    ],
+)
+def test_schedules(name, expected):
+    schedule = ScheduleSettings(name=name, warmup=0.2, floor=0.1)
+    assert [schedule.factor(seen, 100) for seen in (10, 20, 60, 100)] == pytest.approx(expected)
+
+
+def test_the_fp16_scale_halves_on_overflow_and_doubles_after_a_calm():
+    precision = Precision("fp16", torch.device("cpu"))
+    first = precision.scale.item()
+    precision.adapt(torch.tensor(True))
+    assert precision.scale == first / 2
+    for _ in range(GROW_AFTER):
+        precision.adapt(torch.tensor(False))
+    assert precision.scale == first

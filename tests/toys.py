@@ -1,0 +1,100 @@
+"""Tasks that are not recognisers, written against the public contract alone."""
+
+import os
+import signal
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+import legato
+
+FRAME = 160
+
+
+class TwoTerms(legato.Task):
+    """Rebuilds every frame (a term per frame) and counts the words (a term per clip)."""
+
+    def __init__(self, stop_at=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.encoder = nn.Sequential(nn.Linear(FRAME, 16), nn.Tanh())
+        self.decoder, self.counter = nn.Linear(16, FRAME), nn.Linear(16, 1)
+        self.never_used = nn.Linear(3, 3)
+        self.stop_at = stop_at
+
+    def columns(self):
+        return {"words": legato.Column(count_words, settings=1)}
+
+    def counts(self, sizes):
+        return {"rebuild": (sizes.samples // FRAME).sum(), "count": len(sizes)}
+
+    def forward(self, batch):
+        if batch.step == self.stop_at and self.training:
+            os.kill(os.getpid(), signal.SIGTERM)
+        frames = batch.audio.unfold(1, FRAME, FRAME)
+        real = (torch.arange(frames.shape[1], device=frames.device) < batch.lengths[:, None] // FRAME)[
+            ..., None
+        ]
+        hidden = self.encoder(frames) * real
+        guess = self.counter(hidden.abs().sum(1) / 100)
+        return legato.Loss(
+            rebuild=((self.decoder(hidden) - frames).square() * real).sum(),
+            count=(guess - batch.columns["words"].values).square().sum(),
+        )
+
+
+def count_words(clips):
+    return [np.float32(len(clip.text.split())) for clip in clips]
+
+
+class Gan(legato.Task):
+    """Learns to produce numbers like the clips' lengths in seconds, plus 2."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.generator = nn.Linear(1, 1)
+        self.critic = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1))
+
+    def phases(self):
+        return [
+            legato.Phase("critic", list(self.critic.parameters()), ["critic"], {"rate": 0.03}),
+            legato.Phase("generator", list(self.generator.parameters()), ["generator"]),
+        ]
+
+    def counts(self, sizes):
+        return {"critic": 2 * len(sizes), "generator": len(sizes)}
+
+    def forward(self, batch):
+        noise = (batch.keys % 1000 / 1000 - 0.5)[:, None]
+        fake = self.critic(self.generator(noise))
+        if batch.phase == "generator":
+            return legato.Loss(generator=functional.softplus(-fake).sum())
+        real = self.critic(batch.lengths[:, None] / self.sample_rate + 2)
+        return legato.Loss(critic=functional.softplus(-real).sum() + functional.softplus(fake).sum())
+
+
+class Troubled(legato.Task):
+    """Has running statistics, and meets `trouble` at the given steps."""
+
+    def __init__(self, steps=(), trouble="nan", rank=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.norm, self.output = nn.BatchNorm1d(8), nn.Linear(8, 1)
+        self.steps, self.trouble, self.rank = steps, trouble, rank
+
+    def forward(self, batch):
+        loss = self.output(self.norm(batch.audio[:, 2000:2800].reshape(-1, 8))).square().sum()
+        if batch.step in self.steps and self.rank in (None, _rank()):
+            if self.trouble == "memory":
+                raise torch.OutOfMemoryError("injected")
+            if self.trouble == "crash":
+                raise ValueError("injected")
+            loss = loss * torch.nan
+        return legato.Loss(loss=loss)
+
+
+def _rank():
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
