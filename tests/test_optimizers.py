@@ -46,6 +46,7 @@ def test_steps_equal_pytorchs_and_cancelled_ones_leave_no_trace(name):
     [
         ("cosine", [0.5, 1, 0.55, 0.1]),
         ("noam", [0.5, 1, math.sqrt(1 / 3), math.sqrt(0.2)]),
+        ("linear", [0.5, 1, 0.55, 0.1]),
         ("constant", [0.5, 1, 1, 1]),
     ],
 )

@@ -9,10 +9,10 @@ from legato.settings import Settings
 
 
 class ScheduleSettings(Settings):
-    name: Literal["cosine", "noam", "constant"] = "cosine"
+    name: Literal["cosine", "linear", "noam", "constant"] = "cosine"
     warmup: float = Field(0.05, ge=0, le=1, description="as a share of the run")
     warmup_hours: float | None = Field(None, gt=0, description="of audio; replaces `warmup`")
-    floor: float = Field(0.01, ge=0, le=1, description="where the cosine ends, as a share of the peak")
+    floor: float = Field(0.01, ge=0, le=1, description="where cosine and linear end, as a share of the peak")
 
     @model_validator(mode="after")
     def _noam_warms_up(self) -> Self:
@@ -27,7 +27,8 @@ class ScheduleSettings(Settings):
             return seen / warmup
         if self.name == "noam":
             return math.sqrt(warmup / seen)
-        if self.name == "cosine":
-            angle = math.pi * (seen - warmup) / (total - warmup)
-            return self.floor + (1 - self.floor) * (1 + math.cos(angle)) / 2
-        return 1.0
+        if self.name == "constant":
+            return 1.0
+        done = (seen - warmup) / (total - warmup)
+        left = 1 - done if self.name == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.floor + (1 - self.floor) * left

@@ -1,11 +1,20 @@
 """The part of the two Conformer tasks that does not depend on the head."""
 
-from torch import Tensor
+import math
+
+from torch import Tensor, nn
 
 from legato.models.conformer.encoder import SUBSAMPLING, Encoder, EncoderSettings, subsampled
 from legato.models.recognition import RecogniserSettings, RecognitionTask
 from legato.ops.features import Lengths
-from legato.text.tokenizers import Tokenizer
+from legato.text.tokenizers import BLANK, Tokenizer
+
+
+def classifier(width: int, tokenizer: Tokenizer) -> nn.Linear:
+    """An output layer that starts with even odds of a blank, which training would have to find first."""
+    layer = nn.Linear(width, tokenizer.size)
+    layer.bias.data[BLANK] = math.log(tokenizer.size)
+    return layer
 
 
 class ConformerSettings(RecogniserSettings):

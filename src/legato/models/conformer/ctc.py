@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from legato.decoding.greedy import greedy_ctc
-from legato.models.conformer.base import Conformer, ConformerSettings
+from legato.models.conformer.base import Conformer, ConformerSettings, classifier
 from legato.models.recognition import count_per_clip
 from legato.task import Batch, Sizes
 from legato.text.tokenizers import BLANK, Tokenizer
@@ -24,7 +24,7 @@ class ConformerCtcSettings(ConformerSettings):
 class ConformerCtc(Conformer):
     def __init__(self, settings: ConformerCtcSettings, tokenizer: Tokenizer) -> None:
         super().__init__(settings, tokenizer)
-        self.output = nn.Linear(settings.encoder.width, tokenizer.size)
+        self.output = classifier(settings.encoder.width, tokenizer)
 
     def clip_losses(self, encoded: Tensor, batch: Batch) -> Tensor:
         tokens, frames = batch.columns["tokens"], self.frames(batch.host_lengths)

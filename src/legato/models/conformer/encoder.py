@@ -20,7 +20,7 @@ class EncoderSettings(Settings):
     width: int = Field(144, ge=2, multiple_of=2)
     blocks: int = Field(16, ge=1)
     heads: int = Field(4, ge=1)
-    kernel: int = Field(32, ge=1, description="of the depthwise convolution, in 40 ms frames")
+    kernel: int = Field(32, ge=1, description="of the depthwise convolution, in subsampled frames")
     expansion: int = Field(4, ge=1, description="of the feed-forward layers")
     filters: int = Field(144, ge=1, description="of the two subsampling convolutions")
     dropout: float = Field(0.1, ge=0, lt=1)
@@ -149,7 +149,9 @@ class Encoder(nn.Module):
 
     def forward(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
         rate = self.settings.dropout if self.training else 0.0
-        hidden, frames = dropout(self.subsampling(features), rate), subsampled(frames)
+        # Unscaled, the audio starts out fainter than the blocks' own noise, and learning starts later.
+        hidden = dropout(self.subsampling(features) * self.settings.width**0.5, rate)
+        frames = subsampled(frames)
         real = valid(frames, hidden.shape[1]).to(hidden.dtype)
         padding = real.log()[:, None, :]  # 0 for a real key, minus infinity for padding
         distances = _sinusoids(hidden.shape[1], hidden.shape[2], hidden.device).to(hidden.dtype)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from legato.decoding.greedy import State, greedy_transducer
-from legato.models.conformer.base import Conformer, ConformerSettings
+from legato.models.conformer.base import Conformer, ConformerSettings, classifier
 from legato.ops.dropout import dropout
 from legato.ops.transducer import transducer_loss
 from legato.settings import Settings
@@ -43,7 +43,7 @@ class ConformerTransducer(Conformer):
         self.norm = nn.LayerNorm(predictor.width)
         self.from_predictor = nn.Linear(predictor.width, settings.joint, bias=False)
         self.from_encoder = nn.Linear(settings.encoder.width, settings.joint)
-        self.output = nn.Linear(settings.joint, tokenizer.size)
+        self.output = classifier(settings.joint, tokenizer)
         self._products_per_cell = settings.joint * tokenizer.size
 
     def predict(self, tokens: Tensor, state: State | None) -> tuple[Tensor, State]:

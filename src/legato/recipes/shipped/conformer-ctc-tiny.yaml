@@ -7,6 +7,6 @@ model:
   encoder: {width: 96, blocks: 3, heads: 2, kernel: 9, expansion: 2, filters: 24}
 train: {steps: 6000}
 batch: {seconds: 20}
-optimizer: {rate: 0.003, weight_decay: 0.05}
-schedule: {warmup: 0.1}
+optimizer: {name: muon, rate: 0.008, weight_decay: 0.05}
+schedule: {name: linear, warmup: 0.03}
 valid: {every: 500}
