@@ -1,0 +1,106 @@
+"""The peer: NeMo's modules in a bare loop, without Lightning's overhead, fed by Lhotse."""
+
+import os
+import time
+import warnings
+from collections.abc import Iterator
+
+import sentencepiece
+import torch
+from torch import Tensor, nn
+
+from benchmarks.common import memory_mb
+from benchmarks.lhotse_data import read_cuts
+from benchmarks.training import Job, Measured
+
+RATE, WIDTH, JOINT = 16_000, 144, 320
+
+
+class Clips(torch.utils.data.Dataset):
+    def __init__(self, pieces: sentencepiece.SentencePieceProcessor) -> None:
+        self.pieces = pieces
+
+    def __getitem__(self, cuts) -> tuple[Tensor, ...]:
+        from lhotse.dataset.collation import collate_audio
+
+        tokens = [torch.tensor(self.pieces.encode(cut.supervisions[0].text)) for cut in cuts]
+        padded = nn.utils.rnn.pad_sequence(tokens, batch_first=True)
+        return *collate_audio(cuts), padded, torch.tensor([len(row) for row in tokens])
+
+
+class Model(nn.Module):
+    """Legato's sizes and regularisation. Attention dropout is off, because Legato's encoder has none."""
+
+    def __init__(self, head: str, classes: int) -> None:
+        from nemo.collections.asr import losses, modules
+
+        super().__init__()
+        self.head, self.blank = head, classes
+        self.features = modules.AudioToMelSpectrogramPreprocessor(window_size=0.025, features=80, pad_to=0)
+        self.masks = modules.SpectrogramAugmentation(1, 10, freq_width=27, time_width=0.05)
+        self.encoder = modules.ConformerEncoder(
+            80, 16, WIDTH, n_heads=4, conv_kernel_size=31, dropout=0.1, dropout_emb=0.0, dropout_att=0.0
+        )
+        if head == "ctc":
+            self.decoder = modules.ConvASRDecoder(WIDTH, classes)
+            self.ctc = losses.CTCLoss(classes, zero_infinity=True)
+        else:
+            self.decoder = modules.RNNTDecoder({"pred_hidden": JOINT, "pred_rnn_layers": 1}, classes)
+            sizes = {"encoder_hidden": WIDTH, "pred_hidden": JOINT, "joint_hidden": JOINT}
+            self.joint = modules.RNNTJoint({**sizes, "activation": "tanh"}, classes, log_softmax=False)
+
+    def forward(self, audio: Tensor, samples: Tensor, tokens: Tensor, lengths: Tensor) -> Tensor:
+        from torchaudio.functional import rnnt_loss
+
+        with torch.autocast("cpu", enabled=False):
+            features, frames = self.features(input_signal=audio, length=samples)
+        features = self.masks(input_spec=features, length=frames)
+        encoded, frames = self.encoder(audio_signal=features, length=frames)
+        if self.head == "ctc":
+            scores = self.decoder(encoder_output=encoded).float()
+            return self.ctc(log_probs=scores, targets=tokens, input_lengths=frames, target_lengths=lengths)
+        with torch.autocast("cpu", enabled=False):  # as in Legato: the fused LSTM is the faster
+            predicted = self.decoder(targets=tokens, target_length=lengths)[0]
+        logits = self.joint(encoder_outputs=encoded[..., : int(frames.max())], decoder_outputs=predicted)
+        return rnnt_loss(logits.float(), tokens.int(), frames.int(), lengths.int(), self.blank)
+
+
+def batches(job: Job, pieces: sentencepiece.SentencePieceProcessor) -> Iterator[tuple[Tensor, ...]]:
+    from lhotse.dataset import DynamicBucketingSampler
+
+    # The limit counts padding and is never exceeded. Half a clip more makes the mean match Legato's.
+    cuts = read_cuts(job.source)
+    limit = job.batch_seconds + sum(cut.duration for cut in cuts) / len(cuts) / 2
+    sampler = DynamicBucketingSampler(cuts.repeat(), max_duration=limit, num_buckets=10, shuffle=True)
+    loader = torch.utils.data.DataLoader(
+        Clips(pieces), sampler=sampler, batch_size=None, num_workers=1, multiprocessing_context="fork"
+    )
+    return iter(loader)
+
+
+def train(job: Job) -> Measured:
+    warnings.simplefilter("ignore")
+    os.environ["NEMO_LOG_LEVEL"] = "ERROR"
+    import nemo.collections.asr  # noqa: F401 (so that its memory counts as imports)
+
+    imports = memory_mb("VmRSS")
+    pieces = sentencepiece.SentencePieceProcessor(str(job.run / "model" / "pieces.model"))
+    source = batches(job, pieces)
+    model = Model(job.head, pieces.get_piece_size()).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.01, fused=True)
+    audio = seconds = waiting = 0.0
+    for step in range(job.warm_up + job.steps):
+        started = time.perf_counter()
+        batch = next(source)
+        loaded = time.perf_counter()
+        with torch.autocast("cpu", torch.bfloat16, enabled=job.precision == "bf16"):
+            loss = model(*batch)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step >= job.warm_up:
+            audio += int(batch[1].sum()) / RATE
+            seconds, waiting = seconds + time.perf_counter() - started, waiting + loaded - started
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    return Measured(audio / seconds, memory_mb(), imports, waiting / seconds, parameters)
