@@ -21,7 +21,12 @@ def learn(recipe: str, seed: int, out: Path) -> tuple[float, list[str]]:
     train, valid, test = (corpus(f"an4/{name}.jsonl") for name in ("train", "valid", "test"))
     run = run_legato("train", recipe, "--train", train, "--valid", valid, "--out", out, f"seed={seed}")
     summary, wer = run.result, run_legato("evaluate", out, test).result["wer"]
-    figures = f"{summary['best']['wer']:.1%}", f"{wer:.1%}", clock(run.seconds), f"{summary['time']['data']:.2%}"
+    figures = (
+        f"{summary['best']['wer']:.1%}",
+        f"{wer:.1%}",
+        clock(run.seconds),
+        f"{summary['time']['data']:.2%}",
+    )
     return wer, [recipe, str(seed), *figures, summary["precision"]]
 
 

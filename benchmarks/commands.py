@@ -25,4 +25,6 @@ def run_legato(*words: object) -> Run:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"This failed: {' '.join(command)}")
-    return Run(json.loads(output.splitlines()[-1]), time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6)
+    return Run(
+        json.loads(output.splitlines()[-1]), time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+    )

@@ -87,7 +87,9 @@ def report(results: dict[str, list[Measured]]) -> None:
         speed, peak, own = median = [statistics.median(column) for column in zip(*figures, strict=True)]
         waiting = statistics.median(one.waiting for one in rounds)
         spread = f"{speed:.1f} ({speeds[0]:.1f} to {speeds[-1]:.1f})"
-        rows.append([name, f"{rounds[0].parameters:,}", spread, f"{peak:,.0f}", f"{own:,.0f}", f"{waiting:.2%}"])
+        rows.append(
+            [name, f"{rounds[0].parameters:,}", spread, f"{peak:,.0f}", f"{own:,.0f}", f"{waiting:.2%}"]
+        )
         medians.append(median)
     rows.append(["Ratio", "", *(f"{ours / peer:.2f}" for ours, peer in zip(*medians, strict=True)), ""])
     header = ["Trainer", "Parameters", "Audio seconds per second", "Peak MB", "Beyond imports", "Waiting"]

@@ -134,7 +134,7 @@ def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "legato", "train", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--ranks" in result.stdout
-    assert not {"torch", "numpy", "pydantic"} & {
+    assert not {"torch", "numpy", "pyarrow"} & {
         line.split("|")[-1].strip() for line in result.stderr.splitlines()
     }
 

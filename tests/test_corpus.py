@@ -79,7 +79,7 @@ def test_a_playlist_posing_as_audio_opens_nothing(tmp_path):
 
 
 def test_real_encodings_all_decode_to_the_same_speech(corpora):
-    lengths = {path.name: len(decoded(path)) / RATE for path in (corpora / "audio_formats").iterdir()}
+    lengths = {path.name: len(decoded(path)) / RATE for path in (corpora / "audio_formats").glob("*_*")}
     assert len(lengths) == 13
     assert lengths == pytest.approx(dict.fromkeys(lengths, 1.965), abs=0.15)
 

@@ -14,13 +14,12 @@ from legato.errors import LegatoError
 
 VERSION = 1  # stored with each run: any change to which clips form an update needs a new one
 
-LENGTH_JITTER = 0.005  # of a clip's length; it mixes a large corpus, where many updates share one length
-PLACE_JITTER = 1.0  # in updates; it mixes a small one, where few do
-BAND = 4  # updates of neighbouring lengths whose clips are regrouped by text length
+LENGTH_JITTER = 0.002  # of a clip's length; it mixes a large corpus, where many updates share one length
+PLACE_JITTER = 1.75  # in updates; it mixes a small one, where few do
 
 
 class _Draw(IntEnum):
-    KEY, SPEED, LENGTH, PLACE, ORDER, MIX, TEXT = range(7)
+    KEY, SPEED, LENGTH, PLACE, ORDER, MIX = range(6)
 
 
 @dataclass(frozen=True)
@@ -177,25 +176,20 @@ class Plan:
     def _arrange(self, epoch: int) -> _Epoch:
         clips = self._members(epoch)
         seconds = self.seconds[clips] / self._speed(clips, epoch)
-        order = self._line_up(seconds, self.tokens[clips], epoch)
+        order = self._line_up(seconds, epoch)
         edges = _edges(seconds[order], self.steps_per_epoch)
         shuffled = draws.permutation(self.steps_per_epoch, self.seed, epoch, _Draw.ORDER)
         return _Epoch(epoch, clips[order], edges[:-1][shuffled], edges[1:][shuffled])
 
-    def _line_up(self, seconds: np.ndarray, tokens: np.ndarray, epoch: int) -> np.ndarray:
-        """An order in which neighbours are alike in audio and text length, yet new to each other."""
+    def _line_up(self, seconds: np.ndarray, epoch: int) -> np.ndarray:
+        """An order in which neighbours are alike in length, yet new to each other."""
 
         def noise(draw: _Draw) -> np.ndarray:
             return 2 * draws.uniform(np.arange(len(seconds)), self.seed, epoch, draw) - 1
 
         order = np.argsort(seconds * (1 + LENGTH_JITTER * noise(_Draw.LENGTH)), kind="stable")
         place = np.cumsum(seconds[order]) / self.seconds_per_step
-        order = order[np.argsort(place + PLACE_JITTER * noise(_Draw.PLACE), kind="stable")]
-        if not tokens.any():
-            return order
-        band = (np.cumsum(seconds[order]) / seconds.sum() * self.steps_per_epoch // BAND).astype(np.int64)
-        text = (tokens[order] + 0.5) * (1 + 0.05 * noise(_Draw.TEXT))
-        return order[np.lexsort((np.where(band % 2, -text, text), band))]
+        return order[np.argsort(place + PLACE_JITTER * noise(_Draw.PLACE), kind="stable")]
 
 
 def _edges(seconds: np.ndarray, updates: int) -> np.ndarray:

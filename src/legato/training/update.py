@@ -117,7 +117,8 @@ class Updater:
         for part in self._parts:
             part.exchange.notes.zero_()[STOP].fill_(stop)
             self._accumulate(part, update, counts, recorder)
-            recorder.enter(Cause.EXCHANGE)
+            if self._world.ranks > 1:  # alone, a rank only collects its gradients, and waits for nobody
+                recorder.enter(Cause.EXCHANGE)
             part.exchange.finish()
             recorder.enter(Cause.OPTIMIZER)
             norm, trouble = self._step(part, factor, trouble)
