@@ -112,13 +112,14 @@ class Convolution(nn.Module):
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.expand = nn.Linear(width, 2 * width)
-        self.depthwise = nn.Conv2d(width, width, (1, kernel), padding=(0, kernel // 2), groups=width)
+        # Time is the height. As the width, some lengths hang oneDNN's bf16 kernel on the CPU for good.
+        self.depthwise = nn.Conv2d(width, width, (kernel, 1), padding=(kernel // 2, 0), groups=width)
         self.inner_norm = nn.LayerNorm(width)
         self.output = nn.Linear(width, width)
 
     def forward(self, hidden: Tensor, real: Tensor) -> Tensor:
         gated = functional.glu(self.expand(self.norm(hidden))) * real
-        mixed = self.depthwise(gated[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, 0]
+        mixed = self.depthwise(gated[:, :, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, :, 0]
         return self.output(functional.silu(self.inner_norm(mixed[:, -hidden.shape[1] :])))
 
 
