@@ -66,7 +66,7 @@ def compare(head: str, steps: int) -> None:
     parser.add_argument("--steps", type=int, default=steps)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    precision = choose_precision(options.precision, torch.device("cpu"))
+    precision = choose_precision(options.precision, torch.device("cpu"), parameters=10**7)
     title = f"Conformer-S, {head}: LibriSpeech, {options.batch_seconds:g} s per update, {precision}"
     announce(title, "torch", "nemo_toolkit", "lhotse", "torchaudio")
     results: dict[str, list[Measured]] = {"Legato": [], "NeMo with Lhotse": []}

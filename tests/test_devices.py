@@ -86,7 +86,16 @@ def test_a_gpu_that_pytorch_cannot_use_gets_a_warning(monkeypatch, logged):
 @pytest.mark.parametrize(("major", "expected"), [(9, "bf16"), (8, "bf16"), (7, "fp16"), (6, "fp32")])
 def test_precision_follows_the_gpu(monkeypatch, major, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
-    assert choose_precision("auto", torch.device("cuda")) == expected
+    assert choose_precision("auto", torch.device("cuda"), 10**5) == expected
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "parameters", "expected"),
+    [(True, 10**7, "bf16"), (True, 10**5, "fp32"), (False, 10**7, "fp32")],
+)
+def test_precision_follows_the_cpu_and_the_models_size(monkeypatch, has_bf16, parameters, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    assert choose_precision("auto", torch.device("cpu"), parameters) == expected
 
 
 def test_a_parent_cgroups_limits_are_respected(tmp_path, monkeypatch):

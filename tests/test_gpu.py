@@ -33,7 +33,7 @@ def test_the_transducer_loss_equals_the_cpus():
 
 
 def test_a_transducer_step_never_waits_for_the_gpu(store, tmp_path):
-    task, precision = conformer("transducer").to(GPU), Precision(choose_precision("auto", GPU), GPU)
+    task, precision = conformer("transducer").to(GPU), Precision(choose_precision("auto", GPU, 0), GPU)
     updater = Updater(task, ["loss"], OptimizerSettings(), precision, World(GPU), seed=0)
     plan = legato.Plan(store.seconds, batch_seconds=5, speeds=(0.9, 1, 1.1))
     first, *updates = legato.Feed(store, plan, device=GPU, columns=task.columns()).updates()

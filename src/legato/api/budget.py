@@ -1,7 +1,5 @@
 """Settles what a recipe leaves at `auto`: precision, memory per micro-batch and audio per update."""
 
-from typing import cast
-
 import numpy as np
 import torch
 
@@ -12,7 +10,7 @@ from legato.distributed.world import World
 from legato.machine import granted_memory
 from legato.recipes.schema import Recipe
 from legato.task import Task
-from legato.training.precision import Name, choose_precision
+from legato.training.precision import choose_precision
 
 CPU_BYTES = 1e9  # a CPU gains nothing from larger micro-batches
 GPU_SHARE = 0.7  # of the memory that the weights leave; the rest is for the allocator's slack
@@ -48,7 +46,8 @@ def choose(
         batch = recipe.batch.seconds
     else:
         batch = before.batch_seconds if before else _batch_seconds(task, world.ranks, memory, seconds, tokens)
-    precision = cast(Name, kept.precision) if kept else choose_precision(recipe.precision, world.device)
+    size = sum(parameter.numel() for parameter in task.parameters())
+    precision = kept.precision if kept else choose_precision(recipe.precision, world.device, size)
     return Choices(batch, memory, precision, device)
 
 

@@ -12,23 +12,26 @@ Name = Literal["bf16", "fp16", "fp32"]
 
 FIRST_SCALE = 2.0**14
 GROW_AFTER = 1000  # updates without an overflow
+SMALL_MODEL = 2_000_000  # parameters; below it a CPU loses more on a bf16 kernel for each shape than it gains
 
 
-def choose_precision(asked: Name | Literal["auto"], device: torch.device) -> Name:
-    fastest = _fastest(device)
+def choose_precision(asked: Name | Literal["auto"], device: torch.device, parameters: int) -> Name:
+    fastest = _fastest(device, parameters)
     if asked == "auto":
         return fastest
     if asked == "bf16" and device.type == "cuda" and fastest != "bf16":
         raise LegatoError("This GPU has no bf16. Set precision=fp16, or leave it at auto.")
     if device.type == "cpu" and asked not in (fastest, "fp32"):
-        log.warning(f"On this CPU {asked} may be many times slower than {fastest}, which auto would choose.")
+        log.warning(f"On this CPU {asked} may be far slower than {fastest}, which auto would choose.")
     return asked
 
 
-def _fastest(device: torch.device) -> Name:
+def _fastest(device: torch.device, parameters: int) -> Name:
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    if parameters < SMALL_MODEL:
+        return "fp32"
     abilities = torch.cpu.get_capabilities()
     return "bf16" if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else "fp32"
 
