@@ -2,5 +2,7 @@
 extends: conformer-ctc-tiny
 model:
   family: conformer-transducer
-  predictor: {embedding: 48, width: 48, dropout: 0.3}
-  joint: 96
+  # With whole words as pieces, a small transducer learns its few sentences by heart and drops repeats.
+  text: {tokenizer: characters}
+  predictor: {embedding: 48, width: 32, dropout: 0.3}
+  joint: 128
