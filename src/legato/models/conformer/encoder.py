@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from legato.ops.dropout import add_dropped, dropout
 from legato.ops.features import Lengths
-from legato.ops.padding import valid
+from legato.ops.padding import round_length, valid
 from legato.settings import Settings
 
 SUBSAMPLING = 4
@@ -41,15 +41,20 @@ class Subsampling(nn.Module):
 
     def __init__(self, bins: int, filters: int, width: int) -> None:
         super().__init__()
-        self.first = nn.Conv2d(1, filters, 3, stride=2, padding=(2, 1))
-        self.second = nn.Conv2d(filters, filters, 3, stride=2, padding=(2, 1))
+        self.first = nn.Conv2d(1, filters, 3, stride=2)
+        self.second = nn.Conv2d(filters, filters, 3, stride=2)
         self.project = nn.Linear(filters * math.ceil(bins / SUBSAMPLING), width)
 
     def forward(self, features: Tensor) -> Tensor:
-        # Channels stay last throughout: the convolutions are faster, and no transpose is copied.
-        image = features[..., None].permute(0, 3, 1, 2)
-        image = self.second(self.first(image).relu_()).relu_()
-        return self.project(image.permute(0, 2, 3, 1).flatten(2))[:, : -(-features.shape[1] // SUBSAMPLING)]
+        _, frames, bins = features.shape
+        spare = SUBSAMPLING * round_length(math.ceil(frames / SUBSAMPLING)) - frames
+        # Padding once, while the image has one channel, spares both convolutions their slow border kernels.
+        padded = functional.pad(features, (3, -bins % SUBSAMPLING, 6, spare))
+        # On one channel a plain product beats a convolution. Channels then stay last, so nothing is copied.
+        patches = padded.unfold(1, 3, 2).unfold(2, 3, 2)
+        image = functional.linear(patches.reshape(-1, 9), self.first.weight.flatten(1), self.first.bias)
+        image = self.second(image.relu_().unflatten(0, patches.shape[:3]).permute(0, 3, 1, 2)).relu_()
+        return self.project(image.permute(0, 2, 3, 1).flatten(2))
 
 
 class FeedForward(nn.Module):
