@@ -24,10 +24,11 @@ def tone(hertz, seconds, rate=RATE):
 
 
 def say(words, random):
-    parts = [np.zeros(RATE // 10)]
+    before, after = (np.zeros(length) for length in random.integers(RATE // 10, RATE // 3, 2))
+    parts = [before]
     for word in words:
         parts += [tone(PITCHES[word], random.uniform(0.15, 0.3)), np.zeros(RATE // 10)]
-    audio = np.concatenate(parts)
+    audio = np.concatenate([*parts, after])
     return (audio + random.normal(0, 0.003, len(audio))).astype(np.float32)
 
 
@@ -40,7 +41,10 @@ def write_corpus(folder, clips, seed=0):
     folder.mkdir(exist_ok=True)
     random, rows = np.random.default_rng(seed), []
     for number in range(clips):
-        words = random.choice(list(PITCHES), random.integers(1, 6))
+        # No word follows itself: a transducer needs far more than these few clips to learn to count.
+        words = np.take(
+            list(PITCHES), random.integers(1, 4, random.integers(1, 6)).cumsum() + number, mode="wrap"
+        )
         soundfile.write(folder / f"clip{number}.wav", say(words, random), RATE)
         rows.append({"audio_filepath": f"clip{number}.wav", "text": " ".join(words), "speaker": number % 3})
     return write_manifest(folder / "manifest.jsonl", rows)

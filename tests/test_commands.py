@@ -23,7 +23,7 @@ WORDS = [f"{key}={value}" for key, value in flatten(SMALL)]
 def run(request, store, held_out, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     legato.train(
-        f"conformer-{request.param}-tiny", store, held_out, out=out, settings=SMALL | {"train.steps": 250}
+        f"conformer-{request.param}-tiny", store, held_out, out=out, settings=SMALL | {"train.steps": 500}
     )
     return out
 
@@ -65,7 +65,7 @@ def test_a_long_recording_is_heard_like_its_pieces_in_bounded_memory(run, store,
 def test_a_run_accounts_for_its_time_and_logs_to_tensorboard(run):
     summary, rows = json.loads((run / "summary.json").read_text()), read_lines(run / "metrics.jsonl")
     start, *steps = read_lines(run / "trace" / "rank-0.jsonl")
-    assert (start["kind"], [step["step"] for step in steps]) == ("start", list(range(1, 251)))
+    assert (start["kind"], [step["step"] for step in steps]) == ("start", list(range(1, 501)))
     assert sum(seconds for step in steps for _, seconds in step["spans"]) == pytest.approx(
         summary["seconds"], rel=0.1
     )
