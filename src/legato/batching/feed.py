@@ -19,6 +19,8 @@ from legato.store.derived import Ragged, derive
 from legato.store.reader import Store
 from legato.task import Batch, Column, Padded, Sizes
 
+SCALE = 1 / 32768
+
 
 @dataclass(frozen=True)
 class Update:
@@ -35,7 +37,7 @@ class Update:
         return len(self.finishers)
 
     def __iter__(self) -> Iterator[Batch]:
-        """Each becomes float audio only when its turn comes, so that memory holds one at a time."""
+        """Each becomes float audio only when its turn comes, which saves memory."""
         return (finish() for finish in self.finishers)
 
 
@@ -46,7 +48,7 @@ class _Staged:
     planned: MicroBatch
     ids: list[str]
     texts: list[str]
-    pcm: Tensor
+    pcm: Tensor | list[np.ndarray]  # on the CPU padding waits, to share one pass with the conversion
     numbers: Tensor  # rows: keys, audio lengths, then each column's lengths; one copy instead of many
     host_numbers: Tensor
     columns: list[Tensor]
@@ -127,13 +129,13 @@ class Feed:
 
     def _stage(self, planned: MicroBatch) -> _Staged:
         clips, sizes = planned.clips.tolist(), self._sizes(planned.clips, planned.speeds)
-        shape = len(clips), int(self.store.samples[planned.clips].max())
-        pcm = torch.empty(shape, dtype=torch.int16, pin_memory=self._stream is not None)
-        self.store.read_into(clips, pcm.numpy())
+        ids, texts = self.store.strings("id", clips), self.store.strings("text", clips)
+        samples = self.store.read(clips)
         numbers = torch.from_numpy(np.stack([planned.keys, sizes.samples, *sizes.columns.values()]))
         columns = [_pad([column[clip] for clip in clips]) for column in self._columns.values()]
-        moved, arrived = self._send([pcm, numbers, *columns])
-        ids, texts = self.store.strings("id", clips), self.store.strings("text", clips)
+        if self._device.type == "cpu":
+            return _Staged(planned, ids, texts, samples, numbers, numbers, columns, None)
+        moved, arrived = self._send([_pad(samples, pinned=self._stream is not None), numbers, *columns])
         return _Staged(planned, ids, texts, moved[0], moved[1], numbers, moved[2:], arrived)
 
     def _send(self, tensors: list[Tensor]) -> tuple[list[Tensor], torch.cuda.Event | None]:
@@ -145,13 +147,13 @@ class Feed:
 
     def _finish(self, step: int, staged: _Staged) -> Batch:
         """The part that runs on the consumer's stream."""
-        if staged.arrived is not None:
+        if staged.arrived is not None and isinstance(staged.pcm, Tensor):
             consumer = torch.cuda.current_stream(self._device)
             consumer.wait_event(staged.arrived)
             for tensor in staged.pcm, staged.numbers, *staged.columns:
                 tensor.record_stream(consumer)  # or the next copy could reuse its memory too soon
         (keys, lengths, *counts), (_, host_lengths, *host_counts) = staged.numbers, staged.host_numbers
-        audio = staged.pcm.float().mul_(1 / 32768)
+        audio = _to_float(staged.pcm)
         if (staged.planned.speeds != 1).any():
             audio = change_speed(audio, staged.planned.speeds, lengths, int(host_lengths.max()))
         columns = dict(zip(self._columns, map(Padded, staged.columns, counts, host_counts), strict=True))
@@ -159,8 +161,19 @@ class Feed:
         return Batch(step, clips, staged.ids, staged.texts, audio, lengths, host_lengths, keys, columns)
 
 
-def _pad(arrays: list[np.ndarray]) -> Tensor:
-    padded = np.zeros((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
-    for row, array in zip(padded, arrays, strict=True):
-        row[: len(array)] = array
-    return torch.from_numpy(padded)
+def _pad(arrays: list[np.ndarray], pinned: bool = False) -> Tensor:
+    shape = len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]
+    padded = torch.empty(shape, dtype=torch.from_numpy(arrays[0][:0].copy()).dtype, pin_memory=pinned)
+    for row, array in zip(padded.numpy(), arrays, strict=True):
+        row[: len(array)], row[len(array) :] = array, 0
+    return padded
+
+
+def _to_float(pcm: Tensor | list[np.ndarray]) -> Tensor:
+    if isinstance(pcm, Tensor):
+        return pcm * SCALE
+    audio = torch.empty(len(pcm), max(map(len, pcm)), dtype=torch.float32)
+    for row, samples in zip(audio.numpy(), pcm, strict=True):
+        row[: len(samples)], row[len(samples) :] = samples, 0
+        row *= np.float32(SCALE)  # clip by clip, while it is in the processor's cache
+    return audio

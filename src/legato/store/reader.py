@@ -14,6 +14,7 @@ import pyarrow as pa
 from legato.errors import LegatoError
 from legato.files import read_versioned
 from legato.store import layout
+from legato.store.shards import Shards
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,7 @@ class Clip:
 
     def audio(self) -> np.ndarray:
         """The samples as float32 at full scale 1."""
-        samples = np.empty((1, self.store.samples[self.position]), np.int16)
-        self.store.read_into([self.position], samples)
-        return samples[0] / np.float32(32768)
+        return self.store.read([self.position])[0] / np.float32(32768)
 
 
 def is_store(path: Path) -> bool:
@@ -55,12 +54,10 @@ class Store:
             self._files: list[str] = header["files"]
             self._index = pa.ipc.open_file(pa.memory_map(str(self.path / layout.INDEX))).read_all()
             self._columns = {name: self._index[name] for name in layout.SCHEMA.names}
-            self._shards = [self.path / layout.shard_name(n) for n in range(len(header["shard_bytes"]))]
-            whole = [shard.stat().st_size for shard in self._shards] == header["shard_bytes"]
-        except (KeyError, OSError, pa.ArrowException) as error:
+            sizes = header["shard_bytes"]
+            self._shards = Shards([self.path / layout.shard_name(n) for n in range(len(sizes))], sizes)
+        except (KeyError, OSError, EOFError, pa.ArrowException) as error:
             raise self._damaged(str(error)) from error
-        if not whole:
-            raise self._damaged("an audio file has the wrong size")
         self.samples: np.ndarray = self._columns["samples"].to_numpy()
         self._shard: np.ndarray = self._columns["shard"].to_numpy()
         self._offset: np.ndarray = self._columns["offset"].to_numpy()
@@ -127,20 +124,12 @@ class Store:
         except (OSError, ValueError) as error:
             raise self._damaged(str(error)) from error
 
-    def read_into(self, clips: Sequence[int], out: np.ndarray) -> None:
-        """Fill each row of an int16 array with a clip, then zeros.
-
-        Plain reads, unlike a memory map, release the interpreter lock while the disk works, and turn a
-        failing disk into an error instead of a crash.
-        """
-        shards, offsets, lengths = self._shard[clips], self._offset[clips], self.samples[clips]
+    def read(self, clips: Sequence[int]) -> list[np.ndarray]:
+        """The int16 samples of some clips, which must not be written to."""
+        places = (column[clips].tolist() for column in (self._shard, self._offset, self.samples))
         try:
-            for shard in set(shards.tolist()):
-                with self._shards[shard].open("rb") as file:
-                    for row in np.flatnonzero(shards == shard):
-                        file.seek(offsets[row] * layout.SAMPLE_BYTES)
-                        if file.readinto(out[row, : lengths[row]].data) != lengths[row] * layout.SAMPLE_BYTES:
-                            raise self._damaged(f"{self._shards[shard].name} ends early")
-                        out[row, lengths[row] :] = 0
+            return self._shards.read(list(zip(*places, strict=True)))
+        except EOFError as error:
+            raise self._damaged(str(error)) from error
         except OSError as error:
             raise LegatoError(f"Cannot read the store {self.path}: {error.strerror}.") from error
