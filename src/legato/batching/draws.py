@@ -1,5 +1,7 @@
 """Random numbers as a hash of what they are for, so any of them can be had at any time, on any rank."""
 
+from functools import lru_cache
+
 import numpy as np
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -12,12 +14,17 @@ def _mix(state: np.ndarray) -> np.ndarray:
     return state ^ (state >> np.uint64(31))
 
 
-def keys(items: np.ndarray, *context: int) -> np.ndarray:
-    """64 random bits for each item, different in each context."""
+@lru_cache(64)
+def _start(context: tuple[int, ...]) -> np.ndarray:
     state = np.zeros(1, np.uint64)
     for number in context:
         state = _mix(state + _GOLDEN + np.uint64(number % 2**64))
-    return _mix(state + (items.astype(np.uint64) + np.uint64(1)) * _GOLDEN)
+    return state
+
+
+def keys(items: np.ndarray, *context: int) -> np.ndarray:
+    """64 random bits for each item, different in each context."""
+    return _mix(_start(context) + (items.astype(np.uint64) + np.uint64(1)) * _GOLDEN)
 
 
 def uniform(items: np.ndarray, *context: int) -> np.ndarray:

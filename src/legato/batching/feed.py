@@ -174,6 +174,8 @@ def _to_float(pcm: Tensor | list[np.ndarray]) -> Tensor:
         return pcm * SCALE
     audio = torch.empty(len(pcm), max(map(len, pcm)), dtype=torch.float32)
     for row, samples in zip(audio.numpy(), pcm, strict=True):
-        row[: len(samples)], row[len(samples) :] = samples, 0
-        row *= np.float32(SCALE)  # clip by clip, while it is in the processor's cache
+        row[len(samples) :] = 0
+        real = row[: len(samples)]
+        real[:] = samples
+        real *= np.float32(SCALE)  # clip by clip, while it is in the processor's cache
     return audio

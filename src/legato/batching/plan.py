@@ -170,6 +170,8 @@ class Plan:
         return np.concatenate(members)
 
     def _speed(self, clips: np.ndarray, epoch: int) -> np.ndarray:
+        if len(self._speeds) == 1:
+            return self._speeds.repeat(len(clips))
         draw = draws.uniform(clips, self.seed, epoch, _Draw.SPEED)
         return self._speeds[(draw * len(self._speeds)).astype(np.int64)]
 
