@@ -1,4 +1,4 @@
-# Conformer-S with a CTC head, 8.9M parameters, for 100 hours of speech or more
+# Conformer-S with a CTC head, 8.8M parameters, for 100 hours of speech or more
 model:
   family: conformer-ctc
   text: {tokenizer: sentencepiece, pieces: 1024}

@@ -1,4 +1,4 @@
-# Conformer-S with a transducer head, 10.3M parameters, for 100 hours of speech or more
+# Conformer-S with a transducer head, 10.2M parameters, for 100 hours of speech or more
 extends: conformer-ctc
 model:
   family: conformer-transducer
