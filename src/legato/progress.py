@@ -1,7 +1,9 @@
 """Progress on standard error: a bar on a terminal, a plain line now and then in a log."""
 
 import logging
+import re
 import time
+from functools import lru_cache
 from typing import Self
 
 from rich.console import Console
@@ -12,6 +14,7 @@ log = logging.getLogger("legato")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 LINE_EVERY_SECONDS = 10.0
+CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class _ConsoleHandler(logging.Handler):
@@ -20,13 +23,24 @@ class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         prefix = "Warning: " if warning else ""
-        console.print(prefix + record.getMessage(), style="yellow" if warning else None)
+        console.print(prefix + printable(record.getMessage()), style="yellow" if warning else None)
 
 
 if not log.handlers:
     log.addHandler(_ConsoleHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+@lru_cache(1024)
+def note_once(message: str) -> None:
+    """A warning from code that runs several times over the same input."""
+    log.warning(message)
+
+
+def printable(text: str) -> str:
+    """A user's text with its control characters spelt out, so that it cannot steer the terminal."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def clock(seconds: float) -> str:

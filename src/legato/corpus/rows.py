@@ -1,10 +1,27 @@
 """What every reader yields."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from legato.errors import LegatoError
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """Where some encoded audio lies, and what the corpus says to do with it."""
+
+    path: Path  # the audio file, or the file that holds or lists it
+    member: str = ""  # its name inside that file
+    offset: int = 0
+    size: int | None = None  # with `offset`, a range of bytes in `path`
+    content: bytes | None = field(default=None, repr=False, compare=False)
+    command: str | None = None  # whose output is the audio
+    channels: tuple[int, ...] = ()  # to average, from 0; none means all
+    speed: float = 1.0
+    gain: float = 1.0
+    through_rate: int | None = None  # the corpus resamples to this first, which may narrow the band
+
+    def __str__(self) -> str:
+        return self.command or (f"{self.member} in {self.path}" if self.member else str(self.path))
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,14 +31,19 @@ class Row:
     file: Path
     line: int
     id: str
-    audio: Path
+    audio: Recording
     text: str
     speaker: str | None = None
     start: float = 0.0
     seconds: float | None = None  # of a segment; None runs to the end of the recording
+    stated: float | None = None  # the length that the corpus claims, which is only checked
 
-    def rejected(self, reason: str) -> "Rejected":
-        return Rejected(self.file, self.line, reason, str(self.audio))
+    @property
+    def is_segment(self) -> bool:
+        return bool(self.start) or self.seconds is not None
+
+    def rejected(self, reason: str, detail: str = "") -> "Rejected":
+        return Rejected(self.file, self.line, reason, detail or str(self.audio))
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,21 +55,16 @@ class Rejected:
     reason: str
     detail: str = ""
 
-    def __str__(self) -> str:
-        return f"{self.file}, line {self.line}: {self.reason}" + (f" ({self.detail})" if self.detail else "")
+
+class BadRow(Exception):
+    """Raised while a row is built; the reader turns it into a `Rejected`."""
+
+    def __init__(self, detail: str, reason: str = "bad field") -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+    def at(self, file: Path, line: int) -> Rejected:
+        return Rejected(file, line, self.reason, str(self))
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str] | Rejected]:
-    """The lines of a UTF-8 file that are not blank, stripped and numbered from 1."""
-    try:
-        with path.open("rb") as file:
-            for number, raw in enumerate(file, 1):
-                try:
-                    line = raw.decode("utf-8-sig").strip()
-                except UnicodeDecodeError:
-                    yield Rejected(path, number, "line is not UTF-8")
-                    continue
-                if line:
-                    yield number, line
-    except OSError as error:
-        raise LegatoError(f"Cannot read {path}: {error.strerror}.") from error
+Rows = Iterator[Row | Rejected]

@@ -1,0 +1,63 @@
+"""Opens a file that may be compressed, and refuses one that grows beyond reason."""
+
+import bz2
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from legato.corpus import limits
+from legato.errors import LegatoError
+
+OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh9": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+
+
+class _Bounded(io.RawIOBase):
+    def __init__(self, inner: Any, path: Path) -> None:
+        self._inner, self._path, self._read = inner, path, 0
+        self._limit = max(limits.EXPANSION_FLOOR, limits.EXPANSION * path.stat().st_size)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count: int = self._inner.readinto(buffer)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise LegatoError(f"{self._path} is damaged or cut short ({error}). Copy it again.") from error
+        self._read += count
+        if self._read > self._limit:
+            raise LegatoError(
+                f"{self._path} decompresses to more than {limits.EXPANSION} times its size, which is the "
+                "limit. If you trust it, decompress it yourself."
+            )
+        return count
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's content, decompressed as it is read. Only a plain file can seek."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise LegatoError(f"Cannot read {path}: {error.strerror}.") from error
+    with file:
+        head = file.peek(8)
+        opener = next((opener for magic, opener in OPENERS.items() if head.startswith(magic)), None)
+        yield file if opener is None else io.BufferedReader(_Bounded(opener(file), path), 2**16)
+
+
+def first_bytes(path: Path, count: int = 2**16) -> bytes:
+    """Nothing for what is not a plain file: a folder, or a pipe that would block."""
+    if not path.is_file():
+        return b""
+    with open_bytes(path) as file:
+        return file.read(count)

@@ -1,0 +1,179 @@
+"""Decodes a recording to blocks of samples. libsndfile is the faster; FFmpeg takes what it gets wrong."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import soundfile
+
+from legato.corpus import limits
+from legato.corpus.commands import output_of
+from legato.corpus.rows import Recording
+from legato.errors import LegatoError
+
+BLOCK = 2**19  # samples, over all channels
+UNKNOWN_LENGTH = 2**62  # libsndfile reports more frames than this when the header gives no length
+PIPED_SIZE = 0x7FFF0000  # programs that write a WAV to a pipe put this size or more in its header
+UNDECODABLE, TRUNCATED = "audio cannot be decoded", "audio is truncated"
+SHORT_DATA = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
+SLACK_SECONDS = 0.25  # compressed formats pad and trim their ends
+
+Blocks = Iterator[tuple[np.ndarray, int]]  # (samples, channels) as int16 or float32, and their rate
+
+
+class AudioError(LegatoError):
+    """A recording that gives no audio. `reason` is a fixed phrase, so that it can be counted."""
+
+    def __init__(self, recording: object, reason: str, detail: str = "") -> None:
+        self.reason, self.detail = reason, f"{recording}: {detail}" if detail else str(recording)
+        super().__init__(f"{reason.capitalize()}: {self.detail}")
+
+
+def decode(recording: Recording, skip: int = 0) -> Blocks:
+    """From `skip` whole seconds on. A file that was cut short gives what it has, and then raises."""
+    source = _source(recording)
+    with _libsndfile(source) as file:
+        # For an MP3 without a length header libsndfile stops at its own estimate.
+        if file is not None and file.format != "MP3" and 0 < file.frames < UNKNOWN_LENGTH:
+            yield from _with_libsndfile(recording, source, file, skip)
+            return
+    dropped = 0
+    for block, rate in _with_ffmpeg(recording, source):
+        drop = min(len(block), skip * rate - dropped)
+        dropped += drop
+        yield block[drop:], rate
+
+
+def header_seconds(recording: Recording) -> float | None:
+    """What the header claims, for estimates only. No command is run."""
+    try:
+        with _libsndfile(b"" if recording.command else _source(recording)) as file:
+            return file.frames / file.samplerate if file and file.frames < UNKNOWN_LENGTH else None
+    except AudioError:
+        return None
+
+
+def _source(recording: Recording) -> Path | bytes:
+    if recording.content is not None:
+        return recording.content
+    if recording.command is not None:
+        return _run(recording.command)
+    try:
+        if not recording.path.is_file():
+            raise AudioError(recording, "audio file not found")
+        if recording.size is None:
+            return recording.path
+        if recording.size > limits.EMBEDDED:
+            raise AudioError(recording, "member is too large", f"the limit is {limits.EMBEDDED:,} bytes")
+        with recording.path.open("rb") as file:
+            file.seek(recording.offset)
+            return file.read(recording.size)
+    except (OSError, ValueError) as error:
+        raise AudioError(recording, UNDECODABLE, getattr(error, "strerror", None) or str(error)) from error
+
+
+def _run(command: str) -> bytes:
+    try:
+        with output_of(command) as output:
+            content = bytearray()
+            while block := output.read(2**20):
+                content += block
+                if len(content) > limits.EMBEDDED:
+                    raise AudioError(command, "command failed", f"it wrote over {limits.EMBEDDED:,} bytes")
+    except (ChildProcessError, ValueError) as error:
+        raise AudioError(command, "command failed", str(error)) from error
+    return bytes(content)
+
+
+def _opened(source: Path | bytes) -> IO[bytes]:
+    return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+
+
+@contextmanager
+def _libsndfile(source: Path | bytes) -> Iterator[Any]:
+    try:
+        file = soundfile.SoundFile(io.BytesIO(source) if isinstance(source, bytes) else bytes(source))
+    except (soundfile.SoundFileError, TypeError):  # TypeError: a .raw file, which has no header
+        yield None
+        return
+    with file:
+        yield file
+
+
+def _with_libsndfile(recording: Recording, source: Path | bytes, file: Any, skip: int) -> Blocks:
+    dtype = np.int16 if file.subtype == "PCM_16" else np.float32
+    rate, frames, channels = file.samplerate, file.frames, file.channels
+    done = min(skip * rate, frames)
+    try:
+        if done:
+            file.seek(done)
+        while done < frames:
+            block = np.empty((min(BLOCK // channels, frames - done), channels), dtype)
+            if not (count := file.buffer_read_into(block, block.dtype.name)):
+                break
+            done += count
+            yield block[:count], rate
+    except soundfile.SoundFileError as error:
+        ends_early = file.format == "FLAC" and "sync" in str(error)
+        raise AudioError(recording, TRUNCATED if ends_early else UNDECODABLE, str(error)) from error
+    if done < frames - (SLACK_SECONDS * rate if file.format == "OGG" else 0) or _header_promises_more(file, source):
+        raise AudioError(recording, TRUNCATED, f"it ends early, after {done / rate:.2f} s")
+
+
+def _header_promises_more(file: Any, source: Path | bytes) -> bool:
+    """libsndfile shortens the length to what the file holds, and says so only in its log."""
+    if file.format == "NIST":
+        with _opened(source) as raw:
+            stated = re.search(rb"sample_count -i (\d+)", raw.read(1024))
+        return bool(stated and int(stated[1]) > file.frames * file.channels)
+    if file.format == "OGG":
+        return "lacks an end-of-stream" in file.extra_info or "without an End-Of-Stream" in file.extra_info
+    short = None if file.format == "FLAC" else SHORT_DATA.search(file.extra_info)
+    return bool(short and int(short[2]) + 64 < int(short[1]) < PIPED_SIZE)
+
+
+def _with_ffmpeg(recording: Recording, source: Path | bytes) -> Blocks:
+    import av  # slow to import, and most corpora never need it
+
+    seconds = 0.0
+    try:
+        # A playlist posing as audio must not make FFmpeg open other files or the network.
+        with _opened(source) as file, av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise AudioError(recording, UNDECODABLE, "the file has no audio track")
+            for frame in _float_frames(container):
+                seconds += frame.samples / frame.rate
+                yield frame.to_ndarray().T, frame.rate
+            promised = _promised_seconds(container, source)
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise AudioError(recording, UNDECODABLE, getattr(error, "strerror", None) or str(error)) from error
+    if seconds < 0.98 * promised - SLACK_SECONDS:
+        raise AudioError(recording, TRUNCATED, f"it has {seconds:.2f} s of the {promised:.2f} in its header")
+
+
+def _float_frames(container: Any) -> Iterator[Any]:
+    import av
+
+    to_float = av.AudioResampler(format="fltp", frame_size=BLOCK // 8)
+    for frame in container.decode(container.streams.audio[0]):
+        frame.pts = None  # gaps in the timestamps must not become gaps in the audio
+        yield from to_float.resample(frame)
+    yield from to_float.resample(None)
+
+
+def _promised_seconds(container: Any, source: Path | bytes) -> float:
+    """Zero where the header's length is only FFmpeg's estimate."""
+    stream, kind = container.streams.audio[0], container.format.name
+    if kind == "mp3":
+        # FFmpeg distrusts the length header of a short file, which is the very case that is sought.
+        with _opened(source) as file:
+            tag = re.search(rb"(?:Xing|Info)\0\0\0[\x01\x03\x07\x0f](....)", file.read(2**14), re.DOTALL)
+        per_frame = 1152 if stream.rate >= 32_000 else 576
+        return int.from_bytes(tag[1]) * per_frame / stream.rate if tag else 0.0
+    if "mp4" in kind and stream.duration:
+        return float(stream.duration * stream.time_base)
+    return (container.duration or 0) / 1e6 if "webm" in kind and len(container.streams) == 1 else 0.0

@@ -1,0 +1,1 @@
+"""One reader for each foreign format. `legato.corpus.detect` lists them."""

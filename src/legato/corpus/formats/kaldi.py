@@ -1,0 +1,111 @@
+"""Kaldi data directories: `wav.scp` and `text`, and perhaps `segments`, `utt2spk` and `reco2dur`."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from legato.corpus.commands import recording_of
+from legato.corpus.fields import check_segment, claimed, seconds_of
+from legato.corpus.keyed import Keyed
+from legato.corpus.lines import numbered_lines
+from legato.corpus.paths import Locator
+from legato.corpus.rows import BadRow, Recording, Rejected, Row, Rows
+from legato.corpus.source import Reading
+from legato.errors import LegatoError
+
+NAME = "kaldi"
+TABLES = "wav.scp", "segments", "utt2spk", "reco2dur"
+CHANNELS = {"A": 0, "B": 1, **{str(number): number for number in range(64)}}
+
+
+def matches(path: Path, reading: Reading) -> bool:
+    return (path / "wav.scp").is_file() or (path.name in (*TABLES, "text") and (path.parent / "wav.scp").is_file())
+
+
+def read(path: Path, reading: Reading) -> Rows:
+    folder = path if path.is_dir() else path.parent
+    for name in "wav.scp", "text":
+        if not (folder / name).is_file():
+            raise LegatoError(f"The Kaldi directory {folder} has no `{name}` file. Add it.")
+    with ExitStack() as held:
+        tables = {name: held.enter_context(Keyed()) for name in TABLES if (folder / name).is_file()}
+        for name, table in tables.items():
+            yield from _load(folder / name, reading, table)
+        utterances = _Utterances(folder, tables, reading)
+        for entry in _entries(folder / "text", reading):
+            try:
+                yield entry if isinstance(entry, Rejected) else utterances.row(*entry)
+            except BadRow as error:
+                assert isinstance(entry, tuple)
+                yield error.at(folder / "text", entry[0])
+        listing = "segments" if "segments" in tables else "wav.scp"
+        for key, line in tables[listing].never_asked():
+            yield Rejected(folder / listing, line, "no transcript", key)
+
+
+def _entries(file: Path, reading: Reading) -> Iterator[tuple[int, str, str] | Rejected]:
+    for entry in numbered_lines(file, reading):
+        if isinstance(entry, Rejected):
+            yield entry
+        else:
+            key, *rest = entry[1].split(maxsplit=1)
+            yield entry[0], unicodedata.normalize("NFC", key), "".join(rest).strip()
+
+
+def _load(file: Path, reading: Reading, table: Keyed) -> Iterator[Rejected]:
+    for entry in _entries(file, reading):
+        if isinstance(entry, Rejected):
+            yield entry
+        elif not table.add(entry[1], entry[0], entry[2]):
+            raise LegatoError(f"{file}, line {entry[0]}: the key {entry[1]!r} is listed twice. Remove one.")
+
+
+class _Utterances:
+    def __init__(self, folder: Path, tables: dict[str, Keyed], reading: Reading) -> None:
+        self._folder, self._tables, self._reading = folder, tables, reading
+        self._locate = Locator(folder / "wav.scp", reading, above=3)
+
+    def row(self, line: int, key: str, text: str) -> Row:
+        file, speaker = self._folder / "text", self._optional("utt2spk", key)
+        if "segments" not in self._tables:
+            stated = claimed(self._optional("reco2dur", key))
+            return Row(file, line, key, self._recording(key), text, speaker, stated=stated)
+        words = self._required("segments", key).split()
+        if len(words) not in (3, 4) or (words[3:] and words[3] not in CHANNELS):
+            raise BadRow(f"the segment of {key} is not a recording, a start, an end and perhaps a channel")
+        start, end = (seconds_of(word, "time", decimal_comma=True) or 0.0 for word in words[1:3])
+        check_segment(start, seconds := None if end == -1 else end - start)
+        audio = self._recording(unicodedata.normalize("NFC", words[0]))
+        if words[3:] and not audio.channels:
+            audio = replace(audio, channels=(CHANNELS[words[3]],))
+        return Row(file, line, key, audio, text, speaker, start, seconds)
+
+    def _optional(self, name: str, key: str) -> str | None:
+        return (self._tables[name].get(key) or None) if name in self._tables else None
+
+    def _required(self, name: str, key: str) -> str:
+        if (value := self._tables[name].get(key)) is None:
+            raise BadRow(f"{key} is not in {name}", "no audio is listed")
+        return value
+
+    def _recording(self, key: str) -> Recording:
+        entry, scp = self._required("wav.scp", key), self._folder / "wav.scp"
+        if entry.endswith("|"):
+            return recording_of(entry[:-1].strip(), scp, f"{scp}, key {key}", self._locate, self._reading)
+        if in_archive := re.fullmatch(r"(.+):(\d{1,15})", entry):
+            return _in_ark(self._locate(in_archive[1]), int(in_archive[2]), key)
+        return Recording(self._locate(entry))
+
+
+def _in_ark(archive: Path, offset: int, key: str) -> Recording:
+    if not archive.is_file():
+        return Recording(archive)
+    with archive.open("rb") as file:
+        file.seek(offset)
+        head = file.read(8)
+    if not head.startswith(b"RIFF"):
+        raise BadRow(f"{archive} has no WAV at byte {offset}", "audio cannot be decoded")
+    return Recording(archive, key, offset, 8 + int.from_bytes(head[4:], "little"))

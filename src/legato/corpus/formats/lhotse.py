@@ -1,0 +1,182 @@
+"""Lhotse: cuts, or supervisions with their recordings. Each supervision is a clip."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from legato.corpus.archives import member_of
+from legato.corpus.commands import recording_of
+from legato.corpus.documents import Record, first_keys, records
+from legato.corpus.fields import check_segment, seconds_of, text_of
+from legato.corpus.keyed import Keyed
+from legato.corpus.paths import Locator
+from legato.corpus.rows import BadRow, Recording, Rejected, Row, Rows
+from legato.corpus.source import Reading
+from legato.errors import LegatoError
+
+NAME = "lhotse"
+UNSUPPORTED = "Lhotse feature is not supported"
+TRANSFORMS = {"Speed": "speed", "Volume": "gain"}
+AUDIO_KEYS = {"audio_filepath", "audio", "path", "file_name"}  # a supervision has none of these
+
+
+def kind(path: Path) -> str | None:
+    keys = set(first_keys(path))
+    if "supervisions" in keys or "tracks" in keys:
+        return "cuts"
+    if {"sources", "sampling_rate"} <= keys:
+        return "recordings"
+    return "supervisions" if {"recording_id", "start", "duration"} <= keys and not keys & AUDIO_KEYS else None
+
+
+def matches(path: Path, reading: Reading) -> bool:
+    return kind(path) is not None
+
+
+def read(path: Path, reading: Reading) -> Rows:
+    if kind(path) == "cuts":
+        return _Manifest(path, reading).cuts()
+    if kind(path) == "recordings":
+        return _Manifest(partner(path, "recordings", "supervisions"), reading).supervisions(path)
+    return _Manifest(path, reading).supervisions(partner(path, "supervisions", "recordings"))
+
+
+def partner(path: Path, own: str, other: str) -> Path:
+    """The file of the other kind with the matching name, or the only one beside this."""
+    if own in path.name and (named := path.with_name(path.name.replace(own, other))).is_file():
+        return named
+    beside = [file for file in sorted(path.parent.iterdir()) if kind(file) == other]
+    if len(beside) != 1:
+        raise LegatoError(
+            f"{path} lists Lhotse {own}, and its {other} are not beside it. "
+            f"Name the two files alike, as in {own}_train.jsonl.gz and {other}_train.jsonl.gz."
+        )
+    return beside[0]
+
+
+class _Manifest:
+    def __init__(self, path: Path, reading: Reading) -> None:
+        self._path, self._reading, self._locate = path, reading, Locator(path, reading, above=3)
+
+    def cuts(self) -> Rows:
+        for entry in records(self._path, self._reading):
+            if isinstance(entry, Rejected):
+                yield entry
+                continue
+            line, cut = entry
+            try:
+                yield from (self._row(line, supervision, cut) for supervision in _supervisions(cut))
+            except BadRow as error:
+                yield error.at(self._path, line)
+
+    def supervisions(self, recordings: Path) -> Rows:
+        with Keyed() as known:
+            for entry in records(recordings, self._reading):
+                if isinstance(entry, Rejected):
+                    yield entry
+                elif not known.add(key := _key(entry[1].get("id")), entry[0], json.dumps(_needed(entry[1]))):
+                    raise LegatoError(f"{recordings}, line {entry[0]}: the id {key} is listed twice.")
+            for entry in records(self._path, self._reading):
+                if isinstance(entry, Rejected):
+                    yield entry
+                elif (recording := known.get(key := _key(entry[1].get("recording_id")))) is None:
+                    yield Rejected(self._path, entry[0], "no audio is listed", f"{key} is not in {recordings}")
+                else:
+                    yield self._row(*entry, {"recording": json.loads(recording)})
+            for key, line in known.never_asked():
+                yield Rejected(recordings, line, "no transcript", key)
+
+    def _row(self, line: int, supervision: Any, cut: Record) -> Row | Rejected:
+        """A supervision that overhangs its cut is read whole from the recording, so that its text is true."""
+        try:
+            start = _time(cut, "start") + _time(_mapping(supervision), "start")
+            start, seconds = round(start, 8), _time(supervision, "duration")
+            check_segment(start, seconds)
+            audio = self._recording(line, cut, supervision.get("channel", cut.get("channel")))
+            name = text_of(supervision.get("id") or cut.get("id"), "id")
+            text, speaker = (text_of(supervision.get(key), key) for key in ("text", "speaker"))
+        except BadRow as error:
+            return error.at(self._path, line)
+        return Row(self._path, line, name, audio, text, speaker or None, start, seconds)
+
+    def _recording(self, line: int, cut: Record, channel: Any) -> Recording:
+        recording = _mapping(cut["recording"])
+        source, channels = _source(recording, channel)
+        written, source_type = text_of(source.get("source"), "source"), source.get("type")
+        if source_type == "command":
+            audio = recording_of(written, self._path, f"{self._path}, line {line}", self._locate, self._reading)
+        elif source_type == "shar":
+            archive = self._path.name.replace("cuts", "recording").partition(".jsonl")[0] + ".tar"
+            audio = member_of(self._path.with_name(archive), text_of(cut.get("id"), "id"))
+        elif source_type in ("file", "url"):
+            audio = Recording(self._locate(written))
+        else:
+            raise BadRow(f"a source of type {text_of(source_type, 'type')!r}", UNSUPPORTED)
+        return _transformed(replace(audio, channels=audio.channels or channels), recording)
+
+
+def _key(value: Any) -> str:
+    return ascii(value) if isinstance(value, str) else "(none)"
+
+
+def _needed(recording: Record) -> Record:
+    """Only these keys are kept, to a fixed depth: YAML's aliases can make a small file unfold without end."""
+
+    def pruned(value: Any, depth: int) -> Any:
+        if isinstance(value, list):
+            return [pruned(item, depth - 1) for item in value[:64]] if depth else None
+        if isinstance(value, dict):
+            return {key: pruned(item, depth - 1) for key, item in list(value.items())[:8]} if depth else None
+        return value
+
+    return {key: pruned(recording.get(key), 3) for key in ("sources", "transforms")}
+
+
+def _mapping(value: Any) -> Record:
+    if not isinstance(value, dict):
+        raise BadRow(f"a JSON object was expected, not {type(value).__name__}")
+    return value
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _time(record: Record, key: str) -> float:
+    return seconds_of(record.get(key), key) or 0.0
+
+
+def _supervisions(cut: Record) -> Iterator[Any]:
+    if (cut_type := text_of(cut.get("type"), "type")) not in ("", "Cut", "MonoCut", "MultiCut"):
+        raise BadRow(f"a {cut_type}", UNSUPPORTED)
+    if not cut.get("supervisions"):
+        raise BadRow(f"the cut {text_of(cut.get('id'), 'id')} has no supervision", "no transcript")
+    if not cut.get("recording"):
+        raise BadRow("the cut has features but no recording", "no audio is listed")
+    yield from _list(cut["supervisions"])
+
+
+def _source(recording: Record, channel: Any) -> tuple[Record, tuple[int, ...]]:
+    """The source that holds the wanted channels, and their positions in it."""
+    wanted = [text_of(number, "channel") for number in _list(channel)]
+    for source in map(_mapping, _list(recording.get("sources"))):
+        held = [text_of(number, "channel") for number in _list(source.get("channels"))] or ["0"]
+        if set(wanted) <= set(held):
+            return source, tuple(held.index(number) for number in wanted)
+    raise BadRow(f"no single source holds the channels {', '.join(wanted)}", UNSUPPORTED)
+
+
+def _transformed(audio: Recording, recording: Record) -> Recording:
+    """Times refer to the audio after these, so none may be ignored."""
+    for transform in map(_mapping, _list(recording.get("transforms"))):
+        name, settings = text_of(transform.get("name"), "transform"), _mapping(transform.get("kwargs", {}))
+        if name in TRANSFORMS and 0.1 <= (factor := _time(settings, "factor")) <= 10:
+            changed: Any = {TRANSFORMS[name]: getattr(audio, TRANSFORMS[name]) * factor}
+            audio = replace(audio, **changed)
+        elif name == "Resample" and (rate := round(_time(settings, "target_sampling_rate"))) >= 1000:
+            audio = replace(audio, through_rate=min(rate, audio.through_rate or rate))
+        else:
+            raise BadRow(f"the transform {name}", UNSUPPORTED)
+    return audio

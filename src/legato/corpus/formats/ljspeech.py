@@ -1,0 +1,57 @@
+"""LJSpeech and its relatives: two or three columns between pipes, with no header and no quoting."""
+
+from pathlib import Path
+from statistics import mean
+
+from rapidfuzz.fuzz import ratio
+
+from legato.corpus.cells import Quoting
+from legato.corpus.paths import is_audio_name
+from legato.corpus.rows import Rows
+from legato.corpus.sniff import Table, roles_of, sniff, table_of
+from legato.corpus.source import Reading
+from legato.corpus.tables import read_table
+
+NAME = "ljspeech"
+ALIKE = 60  # per cent; raw and normalised texts differ only where there are numbers and abbreviations
+
+
+def matches(path: Path, reading: Reading) -> bool:
+    if (table := sniff(path, reading)) is None or table.header is not None or table.audio is None:
+        return False
+    return table.separator == "|" or not any(map(is_audio_name, table.column(table.audio)))
+
+
+def read(path: Path, reading: Reading) -> Rows:
+    table = table_of(path, reading)
+    quoting = Quoting.LITERAL if table.separator in "|\t" else Quoting.CSV
+    filled = {n for row in table.sample for n, cell in enumerate(row) if cell}
+    three = 2 in filled and (table.width == 3 or (max(filled) == 2 and quoting is Quoting.LITERAL))
+    usual = three and table.audio == 0 and table.header is None and not reading.corpus.columns
+    roles = _three_columns(table) if usual else roles_of(table, reading)
+    return read_table(table, roles, reading, quoting, "wavs", amend=_raw_if_not_normalised)
+
+
+def _three_columns(table: Table) -> dict[str, int]:
+    """After the name come raw and normalised text, a speaker and text (Piper), or text and a speaker."""
+    pairs = [(row[1], row[2]) for row in table.sample if len(row) > 2 and row[2]]
+    second, third = zip(*pairs, strict=True)
+    if len(pairs) == len(table.sample) or len(set(second)) < len(second):
+        unlike = mean(ratio(a.lower(), b.lower()) for a, b in pairs) < ALIKE
+        if unlike and _are_names(second, third):
+            return {"audio": 0, "speaker": 1, "text": 2}
+        if unlike and _are_names(third, second):
+            return {"audio": 0, "text": 1, "speaker": 2}
+    return {"audio": 0, "raw": 1, "text": 2}
+
+
+def _are_names(cells: tuple[str, ...], others: tuple[str, ...]) -> bool:
+    """Speakers repeat more than texts do. In a few rows they may not, but they are still far shorter."""
+    if len(set(cells)) != len(set(others)):
+        return len(set(cells)) < len(set(others))
+    spelt_out = any(cell.isdecimal() and len(cell) > 1 for cell in cells) and len(set(cells)) == len(cells)
+    return not spelt_out and all(" " not in cell for cell in cells) and sum(map(len, cells)) < sum(map(len, others)) / 2
+
+
+def _raw_if_not_normalised(fields: dict[str, str]) -> None:
+    fields["text"] = fields["text"] or fields.get("raw", "")

@@ -1,0 +1,55 @@
+"""wav2letter and Flashlight lists: id, path, size and words, with tokens and a lexicon beside them."""
+
+from math import log
+from pathlib import Path
+from statistics import median
+
+from legato.corpus.decoders import header_seconds
+from legato.corpus.fields import NUMBER, claimed
+from legato.corpus.lines import first_lines, numbered_lines
+from legato.corpus.paths import Locator, is_audio_name
+from legato.corpus.rows import BadRow, Recording, Rejected, Row, Rows
+from legato.corpus.source import Reading
+
+NAME = "wav2letter"
+VOCABULARY = "tokens.txt", "*.tokens"
+LEXICON = "lexicon.txt", "*.lexicon"
+
+
+def matches(path: Path, reading: Reading) -> bool:
+    lines = [line.split() for _, line in first_lines(path, reading, 20)]
+    rows = [words for words in lines if _is_row(words) and is_audio_name(words[1])]
+    named = lines and "\t" in first_lines(path, reading, 1)[0][1] and lines[0] not in rows  # a TSV's header
+    return len(rows) >= max(1, len(lines) / 2) and not named
+
+
+def _is_row(words: list[str]) -> bool:
+    return len(words) >= 3 and bool(NUMBER.fullmatch(words[2]))
+
+
+def read(path: Path, reading: Reading) -> Rows:
+    locate = Locator(path, reading, above=2)
+    unit = _unit(path, reading, locate)
+    for entry in numbered_lines(path, reading):
+        if isinstance(entry, Rejected):
+            yield entry
+            continue
+        number, line = entry
+        try:
+            if not _is_row(words := line.split()):
+                raise BadRow(f"{line[:60]!r} is not an id, a path, a size and words")
+            audio = Recording(locate(words[1]))
+            yield Row(path, number, words[0], audio, " ".join(words[3:]), stated=claimed(words[2], unit))
+        except BadRow as error:
+            yield error.at(path, number)
+
+
+def _unit(path: Path, reading: Reading, locate: Locator) -> float:
+    """Seconds per unit of size. Milliseconds are the convention, but the official tutorial wrote seconds."""
+    ratios = []
+    for words in (line.split() for _, line in first_lines(path, reading, 9)):
+        file, size = (locate.find(words[1]), claimed(words[2])) if _is_row(words) else (None, None)
+        if file and size and size > 0 and (seconds := header_seconds(Recording(file))):
+            ratios.append(seconds / size)
+    typical = median(ratios or [0.001])
+    return min(0.001, 1.0, key=lambda unit: abs(log(typical / unit)))

@@ -1,0 +1,97 @@
+"""Finds the audio that a manifest names, also when it was written on another machine."""
+
+# Plain strings, because this runs for each of millions of rows, and pathlib takes several times as long.
+# ruff: noqa: PTH111, PTH112, PTH113, PTH118
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+from legato.corpus.rows import BadRow
+from legato.corpus.source import Reading
+
+SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".webm", ".sph", ".oga", ".aac", ".mp4", ".mka"),
+    *(".aif", ".aiff", ".au", ".caf", ".w64", ".wma", ".amr", ".wv1", ".wv2"),
+)
+USUAL_FOLDERS = "wavs", "wav", "clips", "audio", "audios"
+URL = re.compile(r"[a-z][a-z0-9+]+://")
+
+
+def is_audio_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def stem(written: str) -> str:
+    name = written.replace("\\", "/").rpartition("/")[2]
+    return name.rpartition(".")[0] if is_audio_name(name) else name
+
+
+class Locator:
+    """Relative paths start at the manifest's folder (or `folder` in it), or else the working directory.
+
+    `above` also tries that many folders above the manifest, for formats whose paths start at a recipe's root.
+    """
+
+    def __init__(self, manifest: Path, reading: Reading, folder: str = "", above: int = 0) -> None:
+        home, root = manifest.parent, reading.corpus.audio_root
+        self._root = None if root is None else str(Path(root).expanduser().resolve())
+        bases = [home / folder, home, Path.cwd(), *home.parents[:above]]
+        self._bases = list(dict.fromkeys(map(str, bases)))
+        self._usual = [str(home / name) for name in USUAL_FOLDERS if (home / name).is_dir()]
+        self._folder = folder
+
+    def __call__(self, written: str) -> Path:
+        """The first candidate that exists, or else the likeliest, for the message."""
+        if not written or "\0" in written or len(written) > 4096:
+            raise BadRow("the audio path is missing" if not written else "the audio path is not a path")
+        if written.startswith("file://"):
+            written = unquote(written.removeprefix("file://"))
+        if found := self.find(written):
+            return found
+        if URL.match(written):
+            raise BadRow(f"{written}: download it, and give --audio-root", "audio is at a URL")
+        return Path(self._bases[0], os.path.expanduser(written))
+
+    def find(self, written: str) -> Path | None:
+        return next((Path(name) for name in self._candidates(written) if os.path.isfile(name)), None)
+
+    def _candidates(self, written: str) -> Iterator[str]:
+        for name in _spellings(written):
+            if self._root is not None:
+                yield from self._under_root(self._root, name)
+            yield from (os.path.join(base, name) for base in (*self._bases, *self._usual))
+
+    def _under_root(self, root: str, name: str) -> Iterator[str]:
+        """Ever shorter ends of the path. Once its folder is found, a namesake elsewhere is another clip."""
+        parts: Sequence[str] = [part for part in name.split("/") if part not in ("", ".", "..")]
+        for first in range(len(parts)):
+            yield os.path.join(root, *parts[first:])
+            if first < len(parts) - 1 and os.path.isdir(os.path.join(root, *parts[first:-1])):
+                return
+        yield from (os.path.join(root, folder, *parts) for folder in (self._folder, *USUAL_FOLDERS) if folder)
+
+
+def _spellings(written: str) -> Iterator[str]:
+    """As written; with Windows' backslashes turned; with accents as macOS and Linux store them; suffixed."""
+    if is_audio_name(written):
+        yield os.path.expanduser(written)  # nearly always the only one that is needed
+    turned = os.path.expanduser(written.replace("\\", "/"))
+    forms = dict.fromkeys([turned, *(unicodedata.normalize(form, turned) for form in ("NFC", "NFD"))])
+    for suffix in [""] if is_audio_name(written) else [".wav", "", *SUFFIXES[1:8]]:
+        yield from (form + suffix for form in forms)
+
+
+def files_under(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with its visible files, in order. Splits are often gathered by links; each is read once."""
+    seen = set()
+    for parent, children, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(child for child in children if child[0] != "." and child != "__MACOSX")
+        yield Path(parent), sorted(name for name in names if name[0] != ".")

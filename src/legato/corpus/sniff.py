@@ -1,0 +1,137 @@
+"""Finds a table's separator and header, and the meaning of its columns when it has no header."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from legato.corpus.cells import split_cells
+from legato.corpus.fields import NUMBER, plain, recognise, require
+from legato.corpus.lines import Line, first_lines
+from legato.corpus.paths import Locator, is_audio_name
+from legato.corpus.source import Reading
+from legato.errors import LegatoError
+
+SEPARATORS = "\t|;,"
+TITLE_LINES = 20  # at most, above the header
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    separator: str
+    header: list[str] | None
+    first_line: int  # of the data
+    titles: list[Line]  # what stands above the header, or above the data
+    sample: list[list[str]]  # the first rows
+    audio: int | None = None  # the column whose cells name audio, if the header does not tell
+
+    @property
+    def names(self) -> set[str]:
+        return {plain(name) for name in self.header or []}
+
+    @property
+    def width(self) -> int:
+        """Without a header, the columns that most rows have. Separators in a text only ever add to them."""
+        if self.header is not None:
+            return len(self.header)
+        widths = sorted(len(row) for row in self.sample if len(row) > 1)
+        return widths[len(widths) // 10] if self.separator in ",;" else Counter(widths).most_common(1)[0][0]
+
+    def column(self, position: int) -> list[str]:
+        return [row[position] for row in self.sample if position < len(row)]
+
+    def is_numeric(self, position: int) -> bool:
+        cells = [cell for cell in self.column(position) if cell]
+        return bool(cells) and sum(bool(NUMBER.fullmatch(cell)) for cell in cells) >= 0.8 * len(cells)
+
+
+def sniff(path: Path, reading: Reading) -> Table | None:
+    lines = first_lines(path, reading)
+    grids = {
+        separator: [(number, cells) for number, line in lines if any(cells := split_cells(line, separator))]
+        for separator in SEPARATORS
+        if any(separator in line for _, line in lines)
+    }
+
+    def table(separator: str, first: int, header: list[str] | None, audio: int | None = None) -> Table:
+        grid = grids[separator]
+        top = grid[first - (header is not None)][0]
+        titles = [line for line in lines if line[0] < top and line[1].strip(SEPARATORS + ' "')]
+        sample = [cells for _, cells in grid[first:] if cells != header]
+        return Table(path, separator, header, top + (header is not None), titles, sample, audio)
+
+    for separator, grid in grids.items():
+        for position, (_, cells) in enumerate(grid[:TITLE_LINES]):
+            if any(map(is_audio_name, cells)):
+                break
+            if _is_header(cells, reading):
+                return table(separator, position + 1, cells)
+    if found := _by_audio(grids, Locator(path, reading)):
+        separator, first, audio = found
+        above, row = grids[separator][first - 1][1], grids[separator][first][1]
+        named = first > 0 and len(above) > audio and 1 < sum(map(bool, above)) <= len(row)
+        return table(separator, first, above if named and is_audio_name(row[audio]) else None, audio)
+    return None
+
+
+def _is_header(cells: list[str], reading: Reading) -> bool:
+    named = {role: column for role, column in reading.corpus.columns.items() if not str(column).isdecimal()}
+    roles = recognise(cells, Reading(replace(reading.corpus, columns=named)))
+    return "text" in roles and ("audio" in roles or "id" in roles)
+
+
+def _by_audio(grids: dict[str, list[tuple[int, list[str]]]], locate: Locator) -> tuple[str, int, int] | None:
+    """The separator under which most rows name audio, the first such row, and the column."""
+    best, most = None, 0
+    for separator, grid in grids.items():
+        hits = [
+            (position, next(n for n, cell in enumerate(cells) if is_audio_name(cell)))
+            for position, (_, cells) in enumerate(grid)
+            if len(cells) > 1 and any(map(is_audio_name, cells))
+        ]
+        if len(hits) > max(most, len(grid) / 10) and hits[0][0] <= TITLE_LINES:
+            best, most = (separator, hits[0][0], Counter(n for _, n in hits).most_common(1)[0][0]), len(hits)
+    if best is not None and (best[0] == "|" or "|" not in grids or most > len(grids["|"]) / 2):
+        return best
+    # Names without a suffix, as in LJSpeech. Only a pipe is trusted while the audio cannot be found.
+    for separator, grid in grids.items():
+        rows = [position for position, (_, cells) in enumerate(grid) if len(cells) > 1 and all(cells[:2])]
+        mostly_pipes = separator == "|" and len(rows) >= len(grid) / 2
+        if rows and (mostly_pipes or any(locate.find(grid[n][1][0][:200]) for n in rows[:TITLE_LINES])):
+            return separator, rows[0], 0
+    return best
+
+
+def table_of(path: Path, reading: Reading) -> Table:
+    if (table := sniff(path, reading)) is None:
+        raise LegatoError(f"{path} is not a table with a column of audio files. Check the file and --format.")
+    return table
+
+
+def roles_of(table: Table, reading: Reading) -> dict[str, int]:
+    """The position of each role's column: from the header if there is one, else from the cells."""
+    names = table.header or [""] * max(table.width, *map(len, table.sample[:1]))
+    roles = recognise(names, reading)
+    named_audio = "audio" in roles and "audio" not in reading.corpus.columns
+    if "audio" not in roles:
+        by_suffix = (n for n in range(len(names)) if any(map(is_audio_name, table.column(n))))
+        found = next(by_suffix, roles.get("id")) if table.audio is None else table.audio
+        roles |= {} if found is None else {"audio": found}
+    if "text" not in roles and "text" not in reading.corpus.columns and not named_audio:
+        roles |= _infer(table, [n for n in range(table.width) if n not in roles.values()])
+    require(roles, names, table.path, reading)
+    return roles
+
+
+def _infer(table: Table, free: Sequence[int]) -> dict[str, int]:
+    """One column of words is the text, and one of numbers may stand beside it. Anything more is in doubt."""
+    filled = [n for n in free if any(table.column(n))] or list(free[-1:])
+    numeric = [n for n in filled if table.is_numeric(n)]
+    words = [n for n in filled if n not in numeric] or numeric[-1:]
+    if len(words) == 1 and len(filled) <= 2:
+        return {"text": words[0]}
+    raise LegatoError(
+        f"{table.path} has no header that Legato knows, and more than one column could be the text or a time. "
+        "Add a header, or number the columns from 1, as in --column text=3 --column speaker=2."
+    )

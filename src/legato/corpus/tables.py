@@ -1,0 +1,131 @@
+"""Reads the rows of a delimited table, as people and spreadsheets save them."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+
+from legato.corpus.cells import Quoting, leaves_quote_open, split_cells
+from legato.corpus.fields import THOUSANDS_OR_DECIMAL, TIMES, build_row, in_split
+from legato.corpus.lines import Line, numbered_lines
+from legato.corpus.paths import Locator, is_audio_name
+from legato.corpus.rows import BadRow, Recording, Rejected, Rows
+from legato.corpus.sniff import Table
+from legato.corpus.source import Reading
+from legato.errors import LegatoError
+from legato.progress import note_once
+
+CELL_LINES = 20  # the most that one quoted cell may span
+
+Amend = Callable[[dict[str, str]], None]  # a format's own changes to the fields of a row
+
+
+def read_table(
+    table: Table,
+    roles: Mapping[str, int],
+    reading: Reading,
+    quoting: Quoting = Quoting.CSV,
+    folder: str = "",
+    above: int = 0,
+    amend: Amend | None = None,
+) -> Rows:
+    """`folder` and `above` go to the `Locator`."""
+    _announce(table, roles, reading)
+    shape, locate = _Shape(table, roles, quoting), Locator(table.path, reading, folder, above)
+    decimal_comma = _has_decimal_commas(table, roles)
+    for entry in shape.whole_rows(numbered_lines(table.path, reading)):
+        if isinstance(entry, Rejected):
+            yield entry
+            continue
+        number, line = entry
+        try:
+            if (fields := shape.fields(line)) is None or not in_split(fields, reading):
+                continue
+            if amend is not None:
+                amend(fields)
+            yield build_row(table.path, number, fields, Recording(locate(fields["audio"])), decimal_comma)
+        except BadRow as error:
+            yield error.at(table.path, number)
+
+
+def _announce(table: Table, roles: Mapping[str, int], reading: Reading) -> None:
+    if reading.split is not None and "split" not in roles:
+        raise LegatoError(f"{table.path} has no column of splits, so #{reading.split} picks nothing. Drop it.")
+    if reading.split is None and "split" in roles and len(set(table.column(roles["split"]))) > 1:
+        note_once(f"All splits of {table.path} are read. To pick one, end the path with #train or the like.")
+    if table.titles:
+        number, title = table.titles[0]
+        note_once(f"{table.path}, line {number}: {title[:60]!r} stands above the table, and is skipped.")
+    if table.header is not None and table.audio is not None:
+        note_once(f"{table.path}, line {table.first_line - 1}: {table.header[:8]} is taken as the header.")
+
+
+def _has_decimal_commas(table: Table, roles: Mapping[str, int]) -> bool:
+    times = [cell for role in TIMES if role in roles for cell in table.column(roles[role])]
+    clear = any("," in cell and "." not in cell and not THOUSANDS_OR_DECIMAL.fullmatch(cell) for cell in times)
+    return clear or (table.separator == ";" and not any("." in cell for cell in times))
+
+
+class _Shape:
+    """How the lines of one table divide into rows and fields."""
+
+    def __init__(self, table: Table, roles: Mapping[str, int], quoting: Quoting) -> None:
+        self._table, self._roles, self._quoting, self._separator = table, roles, quoting, table.separator
+        self._width = max(table.width, max(roles.values()) + 1)
+        self._padded = all(len(row) > self._width and not row[-1] for row in table.sample)
+        # People do not quote a text that has commas in it. In the last column that leaves no doubt.
+        self._open_ended = roles["text"] == self._width - 1 and self._separator != "|"
+        self._suffixed = any(map(is_audio_name, table.column(roles["audio"])))
+        self._header = [name.casefold() for name in table.header or [] if name]
+        self._time_before_text = any(roles.get(role) == roles["text"] - 1 for role in TIMES)
+
+    def whole_rows(self, lines: Iterator[Line | Rejected]) -> Iterator[Line | Rejected]:
+        """The data lines, with those that one quoted cell spans joined."""
+        waiting: deque[Line | Rejected] = deque()
+        while (entry := waiting.popleft() if waiting else next(lines, None)) is not None:
+            if isinstance(entry, Rejected):
+                yield entry
+            elif entry[0] >= self._table.first_line:
+                if self._quoting is Quoting.CSV and leaves_quote_open(entry[1], self._separator):
+                    waiting.extend(islice(lines, CELL_LINES - len(waiting)))
+                    entry = entry[0], self._join(entry[1], waiting)
+                yield entry
+
+    def _join(self, first: str, following: deque[Line | Rejected]) -> str:
+        joined, rows = first, int(self._is_row(first))
+        for count, entry in enumerate(following, 1):
+            if isinstance(entry, Rejected) or (rows := rows + self._is_row(entry[1])) > 1:
+                break
+            joined += "\n" + entry[1]
+            if not leaves_quote_open(joined, self._separator):
+                if not any("\n" in cell and cell[0] != '"' for cell in split_cells(joined, self._separator)):
+                    break
+                for _ in range(count):
+                    following.popleft()
+                return joined
+        return first
+
+    def _is_row(self, line: str) -> bool:
+        cells = [cell.strip(' "') for cell in line.split(self._separator)]
+        return any(map(is_audio_name, cells)) if self._suffixed else len(cells) >= self._width
+
+    def fields(self, line: str) -> dict[str, str] | None:
+        """None for an empty row, or the header again in files that were joined."""
+        cells = self._cells(line.rstrip(self._separator + " ") if self._padded else line)
+        filled = [cell for cell in cells if cell.strip(self._separator)]
+        if not filled or (len(filled) == len(self._header) and [c.casefold() for c in filled] == self._header):
+            return None
+        if any(cells[self._width :]):
+            raise BadRow(f"{len(cells)} cells for {self._width} columns", "row has too many cells")
+        if len(cells) == 1:
+            raise BadRow(f"no {self._separator!r} in {line[:60]!r}", "row has too few cells")
+        return {role: cells[n] if n < len(cells) else "" for role, n in self._roles.items()}
+
+    def _cells(self, line: str) -> list[str]:
+        cells = split_cells(line, self._separator, self._quoting)
+        if len(cells) < self._width and line.count(self._separator) == self._width - 1:
+            return split_cells(line, self._separator, Quoting.LITERAL)  # two stray quotes met
+        if len(cells) > self._width and self._open_ended:
+            decimals = self._separator == "," and self._time_before_text and cells[self._width - 1].isdecimal()
+            if not decimals:
+                return split_cells(line, self._separator, self._quoting, self._width)
+        return cells
