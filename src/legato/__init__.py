@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Batch": "task",
     "Column": "task",
+    "Corpus": "corpus.source",
     "Feed": "batching.feed",
     "LegatoError": "errors",
     "Loss": "task",
@@ -19,6 +20,7 @@ _HOMES = {
     "Score": "task",
     "Sizes": "task",
     "Store": "store.reader",
+    "Surroundings": "batching.noise",
     "Task": "task",
     "load": "api.model",
     "pack": "store.packing",
@@ -31,7 +33,9 @@ if TYPE_CHECKING:
     from legato.api.model import load as load
     from legato.api.train import train as train
     from legato.batching.feed import Feed as Feed
+    from legato.batching.noise import Surroundings as Surroundings
     from legato.batching.plan import Plan as Plan
+    from legato.corpus.source import Corpus as Corpus
     from legato.errors import LegatoError as LegatoError
     from legato.ops.transducer import transducer_loss as transducer_loss
     from legato.store.packing import pack as pack

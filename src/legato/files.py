@@ -1,6 +1,7 @@
 """Writing that leaves the old content or the new, never half of either."""
 
 import errno
+import fcntl
 import hashlib
 import json
 import os
@@ -56,6 +57,14 @@ def atomic(path: Path) -> Iterator[Path]:
             temporary.replace(path)
         finally:
             remove(temporary)
+
+
+@contextmanager
+def locked(path: Path, mode: int) -> Iterator[None]:
+    """Hold a lock, which dies with the process. With LOCK_NB in `mode`, a busy one raises BlockingIOError."""
+    with path.open("a+b") as file:
+        fcntl.flock(file, mode)
+        yield
 
 
 def _flush(path: Path) -> None:

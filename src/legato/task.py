@@ -1,5 +1,6 @@
 """What a model and the training loop know of each other. This file imports nothing from Legato."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
@@ -93,6 +94,8 @@ class Task(nn.Module):
 
     sample_rate: int = 16_000
     goal: str = "loss"  # the measure whose lowest value marks the best checkpoint
+    longest_seconds: float = math.inf  # a clip beyond either limit is set aside, and never cut short
+    most_tokens: float = math.inf
 
     def forward(self, batch: Batch) -> Loss:
         """The summed loss terms of `batch.phase`. Padding and batch-mates must not change a clip's part."""

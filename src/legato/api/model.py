@@ -20,8 +20,9 @@ from legato.files import read_versioned, write_json
 from legato.models.recognition import RecognitionTask
 from legato.progress import Bar
 from legato.recipes.loading import load_recipe
-from legato.store.packing import PathLike, Source, open_source
-from legato.text.tokenizers import saved_tokenizer
+from legato.corpus.source import PathLike
+from legato.store.packing import Source, open_source
+from legato.text.files import saved_tokenizer
 from legato.training.checkpoints import WEIGHTS, load_weights
 from legato.training.history import finite
 from legato.training.scoring import SECONDS_PER_RANK, Scorer

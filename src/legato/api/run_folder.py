@@ -16,7 +16,8 @@ from legato.recipes.schema import Recipe
 
 VERSION = 1
 HEADER, RECIPE, LOCK = "run.json", "recipe.yaml", ".lock"
-FREE_KEYS = ("train.", "log.", "checkpoint.", "valid.", "batch.memory_gb")  # a resumed run may change these
+# A resumed run may change these. Noises may have moved; their fingerprint decides.
+FREE_KEYS = ("train.", "log.", "checkpoint.", "valid.", "batch.memory_gb", "check.most_lost", "augment.noise.source", "augment.rooms.source")
 BYSTANDERS = (".log", ".out", ".err", PARTIAL)  # a shell or Slurm may have opened its log here already
 
 
@@ -28,6 +29,7 @@ class Identity:
     train: str
     valid: str | None
     plan_version: int
+    surroundings: list[str]
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class RunFolder:
         header = self._header()
         if header["identity"]["plan_version"] != identity.plan_version:
             raise self._foreign("version of the batch plan")
+        if header["identity"]["surroundings"] != identity.surroundings:
+            raise self._foreign("store of noises or rooms")
         for field, noun in {"train": "training corpus", "valid": "validation corpus", "task": "task"}.items():
             if header["identity"][field] != getattr(identity, field):
                 raise self._foreign(f"{noun} ({header['names'][field] or 'none'}, as it was then)")

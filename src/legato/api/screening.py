@@ -1,44 +1,42 @@
-"""Finds the clips that a task cannot learn from."""
+"""The check before step 1: a corpus's own faults, and the clips that this task cannot learn from."""
 
-from collections import Counter
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from legato.batching.feed import derive_columns
 from legato.batching.speed import lengths_at_speed
-from legato.errors import LegatoError
-from legato.progress import plural
-from legato.store.overview import Problem, problem_with
-from legato.store.reader import Store
+from legato.models.recognition import RecognitionTask
+from legato.recipes.schema import Recipe
+from legato.store.checks import Fault, faults
+from legato.store.mix import Mix
+from legato.store.screening import Screening
 from legato.task import Sizes, Task
 
 
-class Screening:
-    """`usable` masks the store's clips. A clip must be usable at every speed that it may draw."""
+@dataclass(frozen=True)
+class Checked:
+    screening: Screening
+    sizes: Sizes
+    tokens: np.ndarray
 
-    def __init__(self, task: Task, store: Store, speeds: Sequence[float]) -> None:
-        columns = derive_columns(store, task.columns())
-        lengths = {name: column.lengths() for name, column in columns.items()}
-        self.sizes = Sizes(lengths_at_speed(store.samples, max(speeds)), lengths)
-        self.tokens = lengths.get("tokens", np.zeros(len(store), np.int64))
-        self.usable = np.ones(len(store), bool)
-        self.problems: list[Problem] = []
-        for reason, mask in task.unusable(
-            self.sizes, {name: c.values for name, c in columns.items()}
-        ).items():
-            self.problems += [problem_with(store[int(n)], reason) for n in np.flatnonzero(mask & self.usable)]
-            self.usable &= ~mask
 
-    def describe(self) -> str:
-        reasons = Counter(problem["reason"] for problem in self.problems).most_common()
-        counted = ", ".join(f"{reason} ({count:,})" for reason, count in reasons)
-        return f"{len(self.problems):,} of {plural(len(self.usable), 'clip')}: {counted}"
+def check(task: Task, clips: Mix, recipe: Recipe, valid: Mix | None = None) -> Checked:
+    """A clip must be usable at every speed that it may draw."""
+    columns = derive_columns(clips, task.columns())
+    lengths = {name: column.lengths() for name, column in columns.items()}
+    sizes = Sizes(lengths_at_speed(clips.samples, max(recipe.augment.speeds)), lengths)
+    tokens = lengths.get("tokens", np.zeros(len(clips), np.int64))
+    masks = task.unusable(sizes, {name: column.values for name, column in columns.items()})
+    found = [Fault(reason, mask) for reason, mask in masks.items()]
+    found += [*_limits(task, clips.seconds, tokens), *faults(clips, "tokens" in lengths, valid)]
+    tokenizer = task.tokenizer if isinstance(task, RecognitionTask) else None
+    return Checked(Screening(clips, found, tokenizer, recipe.check.strict), sizes, tokens)
 
-    def require_some(self) -> None:
-        if not self.usable.any():
-            first = self.problems[0]
-            raise LegatoError(
-                f"The model cannot learn from {self.describe()}. The first is in {first['file']}, "
-                f"line {first['line']}. `legato inspect SOURCE --recipe RECIPE` lists them."
-            )
+
+def _limits(task: Task, seconds: np.ndarray, tokens: np.ndarray) -> list[Fault]:
+    longest, most = task.longest_seconds, task.most_tokens
+    return [
+        Fault("longer than the model's limit", seconds > longest, True, lambda n: f"{seconds[n]:.1f} s, over {longest:g}"),
+        Fault("more tokens than the model's limit", tokens > most, True, lambda n: f"{tokens[n]:,}, over {most:g}"),
+    ]

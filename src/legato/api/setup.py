@@ -4,28 +4,34 @@ import json
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from legato.api import budget
-from legato.api.inspection import model_of
+from legato.api.inspection import model_of, tokenizer_for
 from legato.api.model import find_model, write_header
 from legato.api.run_folder import Choices, Identity, RunFolder
-from legato.api.screening import Screening
+from legato.api.screening import check
 from legato.batching import plan as planning
-from legato.batching.feed import derive_columns
 from legato.distributed.world import World
-from legato.files import fingerprint, write_text
+from legato.files import atomic, fingerprint
 from legato.models.recognition import RecognitionTask
 from legato.progress import log
 from legato.recipes.schema import Recipe
 from legato.store.packing import Source, open_source
+from legato.store.mix import Mix
 from legato.store.reader import Store
+from legato.store.screening import KEPT, SET_ASIDE, Screening
+from legato.errors import LegatoError
+from legato.batching.noise import Surroundings
 from legato.task import Task
-from legato.text.tokenizers import make_tokenizer, saved_tokenizer
+from legato.text.files import saved_tokenizer
 from legato.training.checkpoints import WEIGHTS, load_weights
 
-SET_ASIDE = "set_aside.jsonl"
+LISTS = {SET_ASIDE: "set_aside.jsonl", KEPT: "suspect.jsonl"}
+EXTENT_SECONDS = 500.0  # 16 MB at 16 kHz, of whose reading a seek is a sixteenth
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Request:
 
     recipe: Recipe
     task: Task | None  # None means the recipe's model
-    train: Source
+    train: list[Source]
     valid: Source | None
     out: Path
     init: Path | None
@@ -45,11 +51,12 @@ class Setup:
     recipe: Recipe
     folder: RunFolder
     task: Task
-    train: Store
+    train: Mix
     valid: Store | None
     plan: planning.Plan
     terms: list[str]
     choices: Choices
+    surroundings: Surroundings | None
 
 
 def set_up(request: Request, world: World, held: ExitStack) -> Setup:
@@ -57,29 +64,47 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     recipe, folder = request.recipe, RunFolder(request.out)
     folder.check_recipe(recipe)
     rate = model_of(recipe).features.sample_rate if request.task is None else request.task.sample_rate
-    train = open_source(request.train, rate)
+    if (weights := recipe.data.weights) is not None and len(weights) != len(request.train):
+        raise LegatoError(f"data.weights has {len(weights)} values for {len(request.train)} --train. Match them.")
+    train = Mix([open_source(source, rate) for source in request.train])
     valid = None if request.valid is None else open_source(request.valid, rate)
-    task = _task(request, folder, train).to(world.device)
-    identity = Identity(
-        _shapes(task), train.fingerprint, valid.fingerprint if valid else None, planning.VERSION
-    )
+    task, surroundings = _task(request, folder, train).to(world.device), _surroundings(recipe, rate)
+    around = [store.fingerprint for store in surroundings.stores] if surroundings else []
+    identity = Identity(_shapes(task), train.fingerprint, valid.fingerprint if valid else None, planning.VERSION, around)
     folder.check_identity(identity)
-    screening = Screening(task, train, recipe.augment.speeds)
-    screening.require_some()
-    if valid is not None:
-        derive_columns(valid, task.columns())
-    seconds, tokens, usable = train.seconds, screening.tokens, screening.usable
-    choices = budget.choose(recipe, task, world, seconds[usable], tokens[usable], folder.choices())
+    checked = check(task, train, recipe, None if valid is None else Mix(valid))
+    checked.screening.require(recipe.check.most_lost)
+    if valid is not None and (doubts := check(task, Mix(valid), recipe).screening).counts(SET_ASIDE):
+        log.warning(f"Validation scores every clip, though training would skip {doubts.describe(SET_ASIDE)}.")
+    tokens, usable = checked.tokens, checked.screening.usable
+    choices = budget.choose(recipe, task, world, train.seconds[usable], tokens[usable], folder.choices())
+    plan = _plan(recipe, train, tokens, usable, choices.batch_seconds)
     if world.leads:
         held.enter_context(folder.locked())
-        _claim(request, folder, task, identity, choices, train, screening)
-    plan = planning.Plan(
-        seconds, tokens, choices.batch_seconds, recipe.seed, speeds=recipe.augment.speeds, use=usable
-    )
-    return Setup(recipe, folder, task, train, valid, plan, list(task.counts(screening.sizes)), choices)
+        _claim(request, folder, task, identity, choices, train, checked.screening)
+    terms = list(task.counts(checked.sizes))
+    return Setup(recipe, folder, task, train, valid, plan, terms, choices, surroundings)
 
 
-def _task(request: Request, folder: RunFolder, train: Store) -> Task:
+def _plan(recipe: Recipe, train: Mix, tokens: np.ndarray, usable: np.ndarray, batch: float) -> planning.Plan:
+    keywords: dict[str, Any] = {"speeds": recipe.augment.speeds, "use": usable}
+    if recipe.data.weights is not None:
+        keywords |= {"sources": train.sources(), "weights": recipe.data.weights}
+    if recipe.data.window_hours is not None:
+        window = 3600 * recipe.data.window_hours
+        keywords |= {"extents": train.extents(min(EXTENT_SECONDS, window / 16)), "window_seconds": window}
+    return planning.Plan(train.seconds, tokens, batch, recipe.seed, **keywords)
+
+
+def _surroundings(recipe: Recipe, rate: int) -> Surroundings | None:
+    noise, rooms = recipe.augment.noise, recipe.augment.rooms
+    if not (noise.source or rooms.source):
+        return None
+    stores = (open_source(part.source, rate) if part.source else None for part in (noise, rooms))
+    return Surroundings(*stores, noise_share=noise.share, snr_db=noise.snr_db, room_share=rooms.share)
+
+
+def _task(request: Request, folder: RunFolder, train: Mix) -> Task:
     # Once a run has weights of its own, the model it started from may be gone.
     start = find_model(request.init) if request.init and not (folder.model / WEIGHTS).exists() else None
     task = request.task
@@ -87,7 +112,7 @@ def _task(request: Request, folder: RunFolder, train: Store) -> Task:
         model = model_of(request.recipe)
         saved = folder.model if folder.claimed else start
         if saved is None:
-            tokenizer = make_tokenizer(model.text, train.texts())
+            tokenizer = tokenizer_for(model, train)
         else:
             tokenizer = saved_tokenizer(saved, model.text.lowercase)
         torch.manual_seed(request.recipe.seed)
@@ -108,7 +133,7 @@ def _claim(
     task: Task,
     identity: Identity,
     choices: Choices,
-    train: Store,
+    train: Mix,
     screening: Screening,
 ) -> None:
     # Again, now under the lock: another command may have come and gone while this one was packing.
@@ -118,11 +143,15 @@ def _claim(
         write_header(folder.model, float(train.seconds[screening.usable].max()))
         if isinstance(task, RecognitionTask):
             task.tokenizer.save(folder.model)
-    names = {"task": type(task).__name__, "train": _name(request.train), "valid": _name(request.valid)}
+    trained = ", ".join(str(_name(source)) for source in request.train)
+    names = {"task": type(task).__name__, "train": trained, "valid": _name(request.valid)}
     folder.claim(request.recipe, identity, names, choices)
-    if screening.problems:
-        write_text(folder.path / SET_ASIDE, "".join(json.dumps(row) + "\n" for row in screening.problems))
-        log.warning(f"Set aside {screening.describe()}. They are listed in {folder.path / SET_ASIDE}")
+    for action, name in LISTS.items():
+        if screening.counts(action):
+            with atomic(folder.path / name) as path, path.open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps(problem) + "\n" for problem in screening.problems(action))
+            verb = "Set aside" if action == SET_ASIDE else "Kept, though suspect,"
+            log.warning(f"{verb} {screening.describe(action)}. They are listed in {folder.path / name}")
 
 
 def _name(source: Source | None) -> str | None:

@@ -1,7 +1,7 @@
 """`legato.train`: puts the loop together on every rank, and runs it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
@@ -22,7 +22,8 @@ from legato.files import full_disk, write_json
 from legato.machine import keep_freed_memory
 from legato.progress import Bar, log
 from legato.recipes.loading import load_recipe
-from legato.store.packing import PathLike, Source
+from legato.corpus.source import PathLike
+from legato.store.packing import Source
 from legato.task import Task
 from legato.trace.recorder import Recorder
 from legato.training.checkpoints import WEIGHTS, Checkpoints, checkpoint_path, load_weights
@@ -37,7 +38,7 @@ from legato.training.update import Updater
 
 def train(
     task: Task | PathLike,
-    train: Source,
+    train: Source | Sequence[Source],
     valid: Source | None = None,
     *,
     out: PathLike,
@@ -47,6 +48,7 @@ def train(
 ) -> dict[str, Any]:
     """Train a Task, or the model of a recipe given by name or path, and return the run's summary.
 
+    Several training corpora are mixed, by `data.weights` if it is set.
     `settings` are recipe keys, such as `{"train.steps": 100}`. The same call again resumes. A Task ends
     with the weights of the last step; `out/model` has the best. On Ctrl-C or SIGTERM the run saves, and
     then raises KeyboardInterrupt.
@@ -56,7 +58,10 @@ def train(
     own, recipe = (
         (task, load_recipe(None, settings)) if isinstance(task, Task) else (None, load_recipe(task, settings))
     )
-    request = Request(recipe, own, train, valid, Path(out), None if init is None else Path(init))
+    sources = list(train) if isinstance(train, list | tuple) else [cast(Source, train)]
+    if not sources:
+        raise LegatoError("Name at least one corpus to train on.")
+    request = Request(recipe, own, sources, valid, Path(out), None if init is None else Path(init))
     summary = launch(partial(_train_rank, request), ranks)
     if own is not None and summary["ranks"] > 1:
         load_weights(own, checkpoint_path(request.out / "checkpoints", summary["steps"]) / WEIGHTS)
@@ -116,6 +121,7 @@ def _loop(
         columns=task.columns(),
         time=task.time,
         fits=fits,
+        surroundings=setup.surroundings,
     )
     scorer = None if setup.valid is None else Scorer(task, setup.valid, world, fits)
     every = Intervals(recipe.log.every, recipe.valid.every or plan.steps_per_epoch, recipe.checkpoint.every)

@@ -1,25 +1,33 @@
 """Brings a plan's batches to the device before they are needed. The host only copies bytes."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, groupby
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from legato.batching.noise import Surroundings, surround
 from legato.batching.plan import MicroBatch, Plan
 from legato.batching.speed import change_speed, lengths_at_speed
 from legato.batching.split import Fits, Time
 from legato.errors import LegatoError
 from legato.store.derived import Ragged, derive
+from legato.store.mix import Mix
 from legato.store.reader import Store
 from legato.task import Batch, Column, Padded, Sizes
 
+T = TypeVar("T")
+
 SCALE = 1 / 32768
+
+Loaded = tuple[int, list[list[MicroBatch]], Mapping[int, np.ndarray]]  # step, all shares, this rank's samples
 
 
 @dataclass(frozen=True)
@@ -52,23 +60,28 @@ class _Staged:
     numbers: Tensor  # rows: keys, audio lengths, then each column's lengths; one copy instead of many
     host_numbers: Tensor
     columns: list[Tensor]
+    surroundings: list[Tensor]  # noises, gains and rooms, or nothing
     arrived: torch.cuda.Event | None
 
 
-def derive_columns(store: Store, columns: Mapping[str, Column]) -> dict[str, Ragged]:
-    return {name: derive(store, name, column.settings, column.compute) for name, column in columns.items()}
+def derive_columns(clips: Store | Mix, columns: Mapping[str, Column]) -> dict[str, Ragged]:
+    return {
+        name: Ragged.join([derive(store, name, column.settings, column.compute) for store in Mix(clips).stores])
+        for name, column in columns.items()
+    }
 
 
 class Feed:
     """An iterable of one rank's batches over `steps`, by default the first epoch.
 
     `time` and `fits` go to `Plan.split`. A thread reads `ahead` updates in advance; there are no worker
-    processes, and a feed has no state beyond `steps`, so resuming is a matter of starting later.
+    processes, and a feed has no state beyond `steps`, so resuming is a matter of starting later. Several
+    stores count as one, end to end. If the plan has windows, a second thread fetches the next one whole.
     """
 
     def __init__(
         self,
-        store: Store,
+        store: Store | Sequence[Store] | Mix,
         plan: Plan,
         *,
         steps: range | None = None,
@@ -79,16 +92,19 @@ class Feed:
         time: Time | None = None,
         fits: Fits | None = None,
         ahead: int = 2,
+        surroundings: Surroundings | None = None,
     ) -> None:
-        if len(plan.seconds) != len(store):
-            raise LegatoError(f"The plan has {len(plan.seconds):,} clips and the store has {len(store):,}.")
+        self.store, self.plan, self._surroundings = Mix(store), plan, surroundings
+        if len(plan.seconds) != len(self.store):
+            raise LegatoError(f"The plan has {len(plan.seconds):,} clips and the store has {len(self.store):,}.")
+        if surroundings is not None:
+            Mix([*self.store.stores, *surroundings.stores])  # it refuses another sample rate
         if not 0 <= rank < ranks:
             raise LegatoError(f"There is no rank {rank} among {ranks}; ranks count from 0.")
-        self.store, self.plan = store, plan
         self.steps = plan.epoch(0) if steps is None else steps
         self._rank, self._ranks, self._time, self._fits = rank, ranks, time, fits
         self._ahead = max(1, ahead)
-        self._columns = derive_columns(store, columns or {})
+        self._columns = derive_columns(self.store, columns or {})
         self._device = torch.device(device)
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         if self._stream is not None:
@@ -100,43 +116,47 @@ class Feed:
 
     def updates(self) -> Iterator[Update]:
         """The same batches grouped by step, with an update even where this rank has no clips."""
-        steps = iter(self.steps)
-        reader = ThreadPoolExecutor(1, thread_name_prefix="legato-feed")
-        pending: deque[Future[Update]] = deque()
-        try:
-            pending.extend(reader.submit(self._read, step) for step in islice(steps, self._ahead))
-            while pending:
-                update = pending.popleft().result()
-                pending.extend(reader.submit(self._read, step) for step in islice(steps, 1))
-                yield update
-        finally:
-            reader.shutdown(cancel_futures=True)
+        windows = _ahead(self._windows(), 1) if self.plan.windowed else self._windows()
+        with closing(windows):
+            yield from _ahead((self._update(*loaded) for window in windows for loaded in window), self._ahead)
 
-    def _read(self, step: int) -> Update:
-        shares = self.plan.split(step, self._ranks, self._time, self._fits)
+    def _windows(self) -> Generator[list[Loaded], None, None]:
+        """One request for all that this rank needs of a window lets the store read it in long runs."""
+        for _, steps in groupby(self.steps, self.plan.window):
+            shares = {step: self.plan.split(step, self._ranks, self._time, self._fits) for step in steps}
+            mine = [planned.clips.tolist() for share in shares.values() for planned in share[self._rank]]
+            clips = list(dict.fromkeys(chain.from_iterable(mine)))
+            samples = dict(zip(clips, self.store.read(clips), strict=True))
+            yield [(step, share, samples) for step, share in shares.items()]
+
+    def _update(self, step: int, shares: list[list[MicroBatch]], samples: Mapping[int, np.ndarray]) -> Update:
         everyone = [planned for share in shares for planned in share]
         clips = np.concatenate([planned.clips for planned in everyone])
         speeds = np.concatenate([planned.speeds for planned in everyone])
         mine = shares[self._rank]
         audio = sum(float((self.plan.seconds[planned.clips] / planned.speeds).sum()) for planned in mine)
         padded = sum(len(planned.clips) * planned.seconds for planned in mine)
-        finishers = [partial(self._finish, step, self._stage(planned)) for planned in mine]
+        finishers = [partial(self._finish, step, self._stage(planned, samples)) for planned in mine]
         return Update(step, self._sizes(clips, speeds), round(audio, 3), round(padded, 3), finishers)
 
     def _sizes(self, clips: np.ndarray, speeds: np.ndarray) -> Sizes:
         columns = {name: column.lengths(clips) for name, column in self._columns.items()}
         return Sizes(lengths_at_speed(self.store.samples[clips], speeds), columns)
 
-    def _stage(self, planned: MicroBatch) -> _Staged:
+    def _stage(self, planned: MicroBatch, loaded: Mapping[int, np.ndarray]) -> _Staged:
         clips, sizes = planned.clips.tolist(), self._sizes(planned.clips, planned.speeds)
         ids, texts = self.store.strings("id", clips), self.store.strings("text", clips)
-        samples = self.store.read(clips)
+        samples, pinned = [loaded[clip] for clip in clips], self._stream is not None
         numbers = torch.from_numpy(np.stack([planned.keys, sizes.samples, *sizes.columns.values()]))
         columns = [_pad([column[clip] for clip in clips]) for column in self._columns.values()]
+        around = []
+        if self._surroundings is not None:
+            drawn = self._surroundings.draw(planned.keys, sizes.samples)
+            around = [_pad(drawn.noises, pinned), torch.from_numpy(drawn.gains), _pad(drawn.rooms, pinned)]
         if self._device.type == "cpu":
-            return _Staged(planned, ids, texts, samples, numbers, numbers, columns, None)
-        moved, arrived = self._send([_pad(samples, pinned=self._stream is not None), numbers, *columns])
-        return _Staged(planned, ids, texts, moved[0], moved[1], numbers, moved[2:], arrived)
+            return _Staged(planned, ids, texts, samples, numbers, numbers, columns, around, None)
+        (pcm, moved, *rest), arrived = self._send([_pad(samples, pinned), numbers, *columns, *around])
+        return _Staged(planned, ids, texts, pcm, moved, numbers, rest[: len(columns)], rest[len(columns) :], arrived)
 
     def _send(self, tensors: list[Tensor]) -> tuple[list[Tensor], torch.cuda.Event | None]:
         if self._stream is None:
@@ -150,15 +170,29 @@ class Feed:
         if staged.arrived is not None and isinstance(staged.pcm, Tensor):
             consumer = torch.cuda.current_stream(self._device)
             consumer.wait_event(staged.arrived)
-            for tensor in staged.pcm, staged.numbers, *staged.columns:
+            for tensor in staged.pcm, staged.numbers, *staged.columns, *staged.surroundings:
                 tensor.record_stream(consumer)  # or the next copy could reuse its memory too soon
         (keys, lengths, *counts), (_, host_lengths, *host_counts) = staged.numbers, staged.host_numbers
         audio = _to_float(staged.pcm)
         if (staged.planned.speeds != 1).any():
             audio = change_speed(audio, staged.planned.speeds, lengths, int(host_lengths.max()))
+        if staged.surroundings:
+            audio = surround(audio, lengths, *staged.surroundings)
         columns = dict(zip(self._columns, map(Padded, staged.columns, counts, host_counts), strict=True))
         clips = staged.planned.clips
         return Batch(step, clips, staged.ids, staged.texts, audio, lengths, host_lengths, keys, columns)
+
+
+def _ahead(items: Iterator[T], count: int) -> Generator[T, None, None]:
+    """The same items, which a thread makes up to `count` in advance."""
+    thread = ThreadPoolExecutor(1, thread_name_prefix="legato-feed")
+    try:
+        pending = deque(thread.submit(next, items, None) for _ in range(count))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(thread.submit(next, items, None))
+            yield item
+    finally:
+        thread.shutdown(cancel_futures=True)
 
 
 def _pad(arrays: list[np.ndarray], pinned: bool = False) -> Tensor:

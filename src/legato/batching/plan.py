@@ -1,15 +1,17 @@
 """Which clips form each update: a pure function of the lengths, the seed and the batch size."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import accumulate, islice, pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from legato.batching import draws
-from legato.batching.split import Fits, Time, split, typical_time
+from legato.batching.split import Fits, Time, order_by, split, typical_time
 from legato.errors import LegatoError
 
 VERSION = 1  # stored with each run: any change to which clips form an update needs a new one
@@ -19,7 +21,7 @@ PLACE_JITTER = 1.75  # in updates; it mixes a small one, where few do
 
 
 class _Draw(IntEnum):
-    KEY, SPEED, LENGTH, PLACE, ORDER, MIX = range(6)
+    KEY, SPEED, LENGTH, PLACE, ORDER, MIX, EXTENT = range(7)
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class Plan:
 
     `speeds` are the playback speeds from which each clip draws one per epoch. `use` masks the clips to
     plan. To mix corpora, `sources` gives each clip's corpus as a number and `weights` each corpus's share
-    of an epoch's audio.
+    of an epoch's audio. For a disk that seeks slowly, `extents` numbers the runs of clips that lie together:
+    an epoch then takes them in a random order, and shuffles clips only within `window_seconds` of audio.
     """
 
     def __init__(
@@ -64,6 +67,8 @@ class Plan:
         use: ArrayLike | None = None,
         sources: ArrayLike | None = None,
         weights: Sequence[float] | None = None,
+        extents: ArrayLike | None = None,
+        window_seconds: float = 36_000.0,
     ) -> None:
         self.seconds = np.asarray(seconds, np.float64)
         self.tokens = self._per_clip("tokens", tokens, np.int64, default=0)
@@ -78,10 +83,24 @@ class Plan:
         self.steps_per_epoch: int = min(clips, math.ceil(audio / self.batch_seconds * (1 - 1e-9)))
         self.seconds_per_step: float = float(audio / self.steps_per_epoch)
         self._latest: _Epoch | None = None
+        self.windowed = extents is not None
+        self._extents = self._per_clip("extents", extents, np.int64, default=0)
+        if not window_seconds > 0:
+            raise LegatoError("A plan's `window_seconds` must be positive.")
+        windows = min(self.steps_per_epoch, math.ceil(audio / window_seconds)) if self.windowed else 1
+        self._windows = (np.arange(windows + 1) * self.steps_per_epoch // windows).tolist()  # their first steps
 
     def epoch(self, number: int) -> range:
         """The steps of an epoch. Both count from 0, and steps count on across epochs."""
         return range(number * self.steps_per_epoch, (number + 1) * self.steps_per_epoch)
+
+    def window(self, step: int) -> range:
+        """The steps that draw on the same extents as this one. Without extents, each step stands alone."""
+        if not self.windowed:
+            return range(step, step + 1)
+        position = step % self.steps_per_epoch
+        number = bisect_right(self._windows, position)
+        return range(step - position + self._windows[number - 1], step - position + self._windows[number])
 
     def update(self, step: int) -> np.ndarray:
         """The clips of one update."""
@@ -90,6 +109,7 @@ class Plan:
         number, position = divmod(step, self.steps_per_epoch)
         epoch = self._latest
         if epoch is None or epoch.number != number:
+            epoch = self._latest = None  # a large corpus has no memory for two
             epoch = self._latest = self._arrange(number)
         return epoch.clips[epoch.starts[position] : epoch.stops[position]].copy()
 
@@ -106,18 +126,25 @@ class Plan:
         clips, epoch = self.update(step), step // self.steps_per_epoch
         speeds = self._speed(clips, epoch)
         seconds, tokens = self.seconds[clips] / speeds, self.tokens[clips]
-        keys = draws.keys(clips, self.seed, epoch, _Draw.KEY).view(np.int64)
-
-        def micro_batch(rows: np.ndarray) -> MicroBatch:
-            rows = rows[np.argsort(speeds[rows], kind="stable")]
-            longest, most = float(seconds[rows].max()), int(tokens[rows].max())
-            return MicroBatch(clips[rows], speeds[rows], keys[rows], longest, most)
-
         shares = split(seconds, tokens, ranks, time or typical_time, fits)
-        return [[micro_batch(rows) for rows in share] for share in shares]
+        # All micro-batches are gathered at once and then sliced, since there may be hundreds.
+        pieces = [rows for share in shares for rows in share]
+        rows, edges = np.concatenate(pieces), [0, *accumulate(map(len, pieces))]
+        if len(self._speeds) > 1:
+            owners = np.repeat(np.arange(len(pieces)), np.diff(edges))
+            kinds = np.searchsorted(np.sort(self._speeds), speeds[rows])
+            rows = rows[order_by(owners * len(self._speeds) + kinds)]
+        clips, speeds = clips[rows], speeds[rows]
+        keys = draws.keys(clips, self.seed, epoch, _Draw.KEY).view(np.int64)
+        longest, most = (np.maximum.reduceat(sizes[rows], edges[:-1]).tolist() for sizes in (seconds, tokens))
+        batches = (
+            MicroBatch(clips[start:stop], speeds[start:stop], keys[start:stop], *shape)
+            for (start, stop), *shape in zip(pairwise(edges), longest, most, strict=True)
+        )
+        return [list(islice(batches, len(share))) for share in shares]
 
     def _per_clip(self, name: str, values: ArrayLike | None, dtype: type, default: int) -> np.ndarray:
-        array: np.ndarray = np.full(self.seconds.shape, default, dtype)
+        array: np.ndarray = np.broadcast_to(dtype(default), self.seconds.shape)
         if values is not None:
             array = np.asarray(values, dtype)
         if array.ndim != 1 or array.shape != self.seconds.shape:
@@ -177,21 +204,32 @@ class Plan:
 
     def _arrange(self, epoch: int) -> _Epoch:
         clips = self._members(epoch)
-        seconds = self.seconds[clips] / self._speed(clips, epoch)
-        order = self._line_up(seconds, epoch)
-        edges = _edges(seconds[order], self.steps_per_epoch)
-        shuffled = draws.permutation(self.steps_per_epoch, self.seed, epoch, _Draw.ORDER)
-        return _Epoch(epoch, clips[order], edges[:-1][shuffled], edges[1:][shuffled])
+        if self.windowed:
+            clips = clips[np.argsort(draws.keys(self._extents[clips], self.seed, epoch, _Draw.EXTENT), kind="stable")]
+        seconds = self.seconds[clips]
+        seconds /= self._speed(clips, epoch)
+        bounds = _edges(seconds, self.steps_per_epoch)[self._windows] if self.windowed else [0, len(clips)]
+        arranged, starts, stops = [], [], []
+        for (first, last), steps in zip(pairwise(bounds), np.diff(self._windows).tolist(), strict=True):
+            context = (self.seed, epoch, int(first)) if first else (self.seed, epoch)
+            order = first + self._line_up(seconds[first:last], context)
+            edges = first + _edges(seconds[order], steps)
+            shuffled = draws.permutation(steps, *context, _Draw.ORDER)
+            arranged.append(clips[order])
+            starts.append(edges[:-1][shuffled])
+            stops.append(edges[1:][shuffled])
+        return _Epoch(epoch, np.concatenate(arranged), np.concatenate(starts), np.concatenate(stops))
 
-    def _line_up(self, seconds: np.ndarray, epoch: int) -> np.ndarray:
+    def _line_up(self, seconds: np.ndarray, context: tuple[int, ...]) -> np.ndarray:
         """An order in which neighbours are alike in length, yet new to each other."""
 
         def noise(draw: _Draw) -> np.ndarray:
-            return 2 * draws.uniform(np.arange(len(seconds)), self.seed, epoch, draw) - 1
+            return 2 * draws.uniform(np.arange(len(seconds)), *context, draw) - 1
 
-        order = np.argsort(seconds * (1 + LENGTH_JITTER * noise(_Draw.LENGTH)), kind="stable")
-        place = np.cumsum(seconds[order]) / self.seconds_per_step
-        return order[np.argsort(place + PLACE_JITTER * noise(_Draw.PLACE), kind="stable")]
+        order = np.argsort((1 + LENGTH_JITTER * noise(_Draw.LENGTH)) * seconds, kind="stable")
+        place = PLACE_JITTER * noise(_Draw.PLACE)
+        place += np.cumsum(seconds[order]) / self.seconds_per_step
+        return order[np.argsort(place, kind="stable")]
 
 
 def _edges(seconds: np.ndarray, updates: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from legato import __version__
-from legato.cli import demo, evaluate, inspect, pack, recipes, train, transcribe
+from legato.cli import cache, demo, evaluate, inspect, pack, recipes, train, transcribe
 from legato.errors import LegatoError
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ for command in (
     recipes.recipes,
 ):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(asked: bool) -> None:
@@ -44,7 +45,9 @@ def main() -> None:
     try:
         app(prog_name="legato")
     except LegatoError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        from legato.progress import printable
+
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except OSError as error:
         where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""

@@ -1,71 +1,84 @@
 """`legato inspect`"""
 
-from collections import defaultdict
-from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from legato.cli.output import SOURCE_HELP, AsJson, print_json, print_rows
+from legato.cli import reading
+from legato.cli.output import SOURCE_HELP, AsJson, print_json
+from legato.corpus.source import Corpus
+from legato.errors import LegatoError
 
-SYMBOLS_SHOWN = 200
-EXAMPLES = 3
+if TYPE_CHECKING:
+    from legato.recipes.schema import Recipe
+    from legato.store.reader import Store
 
 
 def inspect(
-    source: Annotated[Path, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)],
-    recipe: Annotated[
-        str | None, typer.Option(metavar="R", help="Also find the clips it cannot learn from.")
-    ] = None,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys.")] = None,
+    recipe: Annotated[str | None, typer.Option(metavar="R", help="Also find the clips it cannot learn from.")] = None,
+    valid: Annotated[str | None, typer.Option(metavar="SOURCE", help="Also find the clips that are in both.")] = None,
     rows: Annotated[bool, typer.Option("--rows", help="Print a JSON line for each clip.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Read all of a store, to find damage.")] = False,
+    format: reading.Format = None,
+    audio_root: reading.AudioRoot = None,
+    columns: reading.Columns = None,
+    encoding: reading.Encoding = None,
+    allow_commands: reading.AllowCommands = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a corpus's lengths, alphabet, speakers and problems."""
-    from legato.store.overview import overview
     from legato.store.packing import open_source
 
-    if recipe is None:
-        store = open_source(source)
-    else:
-        from legato.api.inspection import model_of, unusable_clips
-        from legato.recipes.loading import load_recipe
-
-        loaded = load_recipe(recipe)
-        store = open_source(source, model_of(loaded).features.sample_rate)
+    corpus = reading.corpus_maker(format, audio_root, columns, encoding, allow_commands)
+    loaded, rate = _recipe(recipe, overrides or [])
+    store = open_source(corpus(source), rate)
+    if verify:
+        store.verify()
     if rows:
         for clip in store:
             print_json({"id": clip.id, "seconds": clip.seconds, "text": clip.text, "speaker": clip.speaker})
         return
-    result = overview(store)
-    if recipe is not None:
-        result["problems"] = store.rejected() + unusable_clips(store, loaded)
+    result = _findings(store, loaded, None if valid is None else corpus(valid))
     if as_json:
         print_json(result)
     else:
-        _print(result)
+        from legato.cli.corpus_view import show
+
+        show(result, store, None if loaded is None else loaded.check.most_lost)
 
 
-def _print(result: dict[str, Any]) -> None:
-    from legato.progress import amount
+def _recipe(name: str | None, overrides: list[str]) -> tuple["Recipe | None", int | None]:
+    if name is None:
+        if overrides:
+            raise LegatoError(f"`inspect` takes one source, and keys only with --recipe. Drop {overrides[0]!r}.")
+        return None, None
+    from legato.api.inspection import model_of
+    from legato.recipes.files import parse_overrides
+    from legato.recipes.loading import load_recipe
 
-    alphabet = "".join(result["alphabet"])
-    more = "..." if len(alphabet) > SYMBOLS_SHOWN else ""
-    print_rows(
-        {
-            "Format": result["format"],
-            "Clips": f"{result['clips']:,} ({amount(result['seconds'])} at {result['sample_rate']} Hz)",
-            "Lengths": ", ".join(f"{name} {seconds:.2f} s" for name, seconds in result["lengths"].items()),
-            "Speakers": f"{result['speakers']:,}" if result["speakers"] else "not named",
-            "Alphabet": f"{len(alphabet):,} symbols: {alphabet[:SYMBOLS_SHOWN]!r}{more}",
-            "Problems": f"{len(result['problems']):,}" if result["problems"] else "none",
-        }
-    )
-    by_reason = defaultdict(list)
-    for problem in result["problems"]:
-        by_reason[problem["reason"]].append(problem)
-    for reason, problems in by_reason.items():
-        print(f"  {reason} ({len(problems):,})")
-        for problem in problems[:EXAMPLES]:
-            print(f"    {problem['file']}, line {problem['line']}: {problem['detail']}".rstrip(": "))
-        if len(problems) > EXAMPLES:
-            print("    ... (--json lists all)")
+    recipe = load_recipe(name, parse_overrides(overrides))
+    return recipe, model_of(recipe).features.sample_rate
+
+
+def _findings(store: "Store", recipe: "Recipe | None", valid: Corpus | None) -> dict[str, Any]:
+    from legato.store.mix import Mix
+    from legato.store.overview import overview
+    from legato.store.packing import open_source
+    from legato.store.screening import ACTIONS, screen_alone
+
+    clips, held_out = Mix(store), None if valid is None else Mix(open_source(valid, store.sample_rate))
+    if recipe is None:
+        screening = screen_alone(store, held_out)
+    else:
+        from legato.api.inspection import model_of, tokenizer_for
+        from legato.api.screening import check
+
+        model = model_of(recipe)
+        screening = check(model.build(tokenizer_for(model, clips)), clips, recipe, held_out).screening
+    return overview(store) | {
+        "lost": screening.lost_share(),
+        "unknown_symbols": screening.unknown_symbols(),
+        "problems": [problem for action in ACTIONS for problem in screening.problems(action)],
+    }

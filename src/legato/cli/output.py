@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-SOURCE_HELP = "A store, a NeMo manifest or a LibriSpeech folder."
+SOURCE_HELP = "A store, or a corpus: a manifest, a folder or an archive."
 MODEL_HELP = "A run folder or its model/ folder."
 
 

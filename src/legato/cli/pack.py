@@ -1,26 +1,36 @@
 """`legato pack`"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from legato.cli import reading
 from legato.cli.output import AsJson, print_json
 from legato.errors import LegatoError
 
 
 def pack(
     sources: Annotated[
-        list[Path], typer.Argument(metavar="SOURCE...", help="NeMo manifests or LibriSpeech folders.")
+        list[str], typer.Argument(metavar="SOURCE...", help="Manifests, folders or archives.")
     ],
     out: Annotated[Path, typer.Option(metavar="STORE", help="The folder to write.")],
     sample_rate: Annotated[int | None, typer.Option(metavar="HZ", help="16000 by default.")] = None,
     recipe: Annotated[
         str | None, typer.Option(metavar="R", help="Take the sample rate from this recipe.")
     ] = None,
+    storage: Annotated[
+        str, typer.Option(metavar="KIND", help="pcm; flac, at about half the size; or index, with no audio.")
+    ] = "pcm",
+    format: reading.Format = None,
+    audio_root: reading.AudioRoot = None,
+    columns: reading.Columns = None,
+    encoding: reading.Encoding = None,
+    allow_commands: reading.AllowCommands = False,
     as_json: AsJson = False,
 ) -> None:
-    """Decode, resample and check every clip, once."""
+    """Decode, resample and check every clip, once. The same command again goes on."""
     from legato.progress import amount, plural
     from legato.store import packing
 
@@ -31,8 +41,12 @@ def pack(
         from legato.recipes.loading import load_recipe
 
         sample_rate = model_of(load_recipe(recipe)).features.sample_rate
-    store = packing.pack(sources, out, packing.DEFAULT_RATE if sample_rate is None else sample_rate)
-    seconds, rejected = float(store.seconds.sum()), len(store.rejected())
+    corpus = reading.corpus_maker(format, audio_root, columns, encoding, allow_commands)
+    rate = packing.DEFAULT_RATE if sample_rate is None else sample_rate
+    store = packing.pack(list(map(corpus, sources)), out, rate, storage=storage)
+    if os.environ.get("RANK", "0") != "0":
+        return  # under torchrun, one rank speaks for all
+    seconds, rejected = store.total_seconds, sum(1 for _ in store.rejections())
     if as_json:
         figures = {
             "clips": len(store),

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from legato.cli import reading
 from legato.cli.output import SOURCE_HELP, AsJson, print_json, print_rows
 
 
@@ -13,27 +14,34 @@ def train(
     recipe: Annotated[
         str, typer.Argument(metavar="RECIPE", help="A name from `legato recipes`, or a YAML file.")
     ],
-    train: Annotated[Path, typer.Option(metavar="SOURCE", help=SOURCE_HELP)],
+    train: Annotated[list[str], typer.Option(metavar="SOURCE", help=f"{SOURCE_HELP} Repeat it to mix several.")],
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys.")
     ] = None,
     valid: Annotated[
-        Path | None, typer.Option(metavar="SOURCE", help="Held-out clips that pick the best model.")
+        str | None, typer.Option(metavar="SOURCE", help="Held-out clips that pick the best model.")
     ] = None,
     ranks: Annotated[int | None, typer.Option(metavar="N", help="Processes; one per GPU by default.")] = None,
     init: Annotated[
         Path | None, typer.Option(metavar="MODEL", help="Start from its weights and tokenizer.")
     ] = None,
+    format: reading.Format = None,
+    audio_root: reading.AudioRoot = None,
+    columns: reading.Columns = None,
+    encoding: reading.Encoding = None,
+    allow_commands: reading.AllowCommands = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a model. The same command again resumes."""
     from legato.recipes.files import parse_overrides
 
     settings = parse_overrides(overrides or [])
+    corpus = reading.corpus_maker(format, audio_root, columns, encoding, allow_commands)
     from legato.api.train import train as run
 
-    summary = run(recipe, train, valid, out=out, settings=settings, ranks=ranks, init=init)
+    held_out = None if valid is None else corpus(valid)
+    summary = run(recipe, list(map(corpus, train)), held_out, out=out, settings=settings, ranks=ranks, init=init)
     if os.environ.get("RANK", "0") != "0":
         return  # under torchrun, one rank speaks for all
     if as_json:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from legato.decoding.error_rates import errors
@@ -14,7 +15,13 @@ from legato.ops.features import Features, FeatureSettings
 from legato.ops.padding import valid
 from legato.settings import Settings
 from legato.task import Batch, Column, Loss, Score, Sizes, Task
-from legato.text.tokenizers import BLANK, TextSettings, Tokenizer
+from legato.text.learning import TextSettings
+from legato.text.tokenizers import BLANK, OUTSIDE_VOCABULARY, Tokenizer
+
+
+class LimitSettings(Settings):
+    seconds: float = Field(60.0, gt=0, description="the longest clip to train on")
+    tokens: int = Field(1500, ge=1, description="the longest transcript")
 
 
 class RecogniserSettings(Settings, ABC):
@@ -22,6 +29,7 @@ class RecogniserSettings(Settings, ABC):
     text: TextSettings = TextSettings()
     features: FeatureSettings = FeatureSettings()
     masks: MaskSettings = MaskSettings()
+    limits: LimitSettings = LimitSettings()
 
     @abstractmethod
     def build(self, tokenizer: Tokenizer) -> "RecognitionTask": ...
@@ -37,6 +45,7 @@ class RecognitionTask(Task, ABC):
         self.tokenizer, self.masks = tokenizer, settings.masks
         self.features = Features(settings.features)
         self.sample_rate = settings.features.sample_rate
+        self.longest_seconds, self.most_tokens = settings.limits.seconds, settings.limits.tokens
 
     @abstractmethod
     def encode(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,7 +77,7 @@ class RecognitionTask(Task, ABC):
         lengths = sizes.columns["tokens"]
         return {
             "empty transcript": lengths == 0,
-            "symbols outside the vocabulary": count_per_clip(values["tokens"] == BLANK, lengths) > 0,
+            OUTSIDE_VOCABULARY: count_per_clip(values["tokens"] == BLANK, lengths) > 0,
         }
 
     def recognise(self, audio: Tensor, lengths: Tensor) -> list[str]:

@@ -11,6 +11,7 @@ from legato.errors import LegatoError, suggestion
 
 SHIPPED = Path(__file__).parent / "shipped"
 LENGTH_KEYS = {"train.steps", "train.epochs"}
+PATH_KEYS = "model.text.file", "model.text.lexicon", "augment.noise.source", "augment.rooms.source"
 
 Keys = dict[str, Any]  # by dotted name
 
@@ -26,12 +27,16 @@ def read_keys(recipe: str | os.PathLike[str], folder: Path = Path(), seen: tuple
     path = _locate(recipe, folder)
     if path.resolve() in seen:
         raise LegatoError(f"{path} extends itself, directly or through another recipe.")
-    keys = dict(flatten(_parse(path)))
-    if isinstance(tokenizer := keys.get("model.text.file"), str):
-        keys["model.text.file"] = str(path.parent.absolute() / Path(tokenizer).expanduser())
+    keys = anchored(dict(flatten(_parse(path))), path.parent)
     if (base := keys.pop("extends", None)) is None:
         return keys
     return overlay(read_keys(str(base), path.parent, (*seen, path.resolve())), keys)
+
+
+def anchored(keys: Keys, folder: Path) -> Keys:
+    """Paths made absolute, so that they mean the same in a run's own copy of the recipe."""
+    paths = {key: keys[key] for key in PATH_KEYS if isinstance(keys.get(key), str | os.PathLike)}
+    return keys | {key: str(folder.absolute() / Path(path).expanduser()) for key, path in paths.items()}
 
 
 def overlay(base: Keys, changes: Keys) -> Keys:

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from legato.errors import LegatoError, suggestion
-from legato.recipes.files import Keys, flatten, overlay, read_keys
+from legato.recipes.files import Keys, anchored, flatten, overlay, read_keys
 from legato.recipes.schema import FAMILIES, Recipe
 from legato.settings import Settings
 
@@ -17,7 +18,7 @@ S = TypeVar("S", bound=Settings)
 
 def load_recipe(recipe: str | os.PathLike[str] | None, settings: Mapping[str, Any] | None = None) -> Recipe:
     """A shipped recipe or a file, with `settings` on top. None gives the defaults, which have no model."""
-    keys = overlay({} if recipe is None else read_keys(recipe), dict(flatten(settings or {})))
+    keys = overlay({} if recipe is None else read_keys(recipe), anchored(dict(flatten(settings or {})), Path()))
     if keys.get("model") is None:
         keys.pop("model", None)
     where = "the settings" if recipe is None else f"the recipe {recipe}"

@@ -37,7 +37,30 @@ class BatchSettings(Settings):
     memory_gb: Positive | Literal["auto"] = Field("auto", description="for one micro-batch's activations")
 
 
+class DataSettings(Settings):
+    weights: tuple[Positive, ...] | None = Field(None, description="each training corpus's share of the audio")
+    window_hours: Positive | None = Field(None, description="shuffle within this much audio, for a slow disk")
+
+
+class CheckSettings(Settings):
+    most_lost: float = Field(0.05, ge=0, le=1, description="the share of clips that may be unusable")
+    strict: bool = Field(False, description="also set aside the clips that are only suspect")
+
+
+class NoiseSettings(Settings):
+    source: str | None = Field(None, description="a store or a folder of noises")
+    share: float = Field(0.5, ge=0, le=1, description="of the clips")
+    snr_db: tuple[float, float] = Field((5.0, 20.0), description="each clip draws from this range")
+
+
+class RoomSettings(Settings):
+    source: str | None = Field(None, description="a store or a folder of impulse responses")
+    share: float = Field(0.5, ge=0, le=1, description="of the clips")
+
+
 class AugmentSettings(Settings):
+    noise: NoiseSettings = NoiseSettings()
+    rooms: RoomSettings = RoomSettings()
     speeds: tuple[Speed, ...] = Field((1.0,), description="each clip draws one in every epoch")
 
     @model_validator(mode="after")
@@ -66,6 +89,8 @@ class Recipe(Settings):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     model: SerializeAsAny[RecogniserSettings] | None = None
     train: TrainSettings = TrainSettings()
+    data: DataSettings = DataSettings()
+    check: CheckSettings = CheckSettings()
     batch: BatchSettings = BatchSettings()
     augment: AugmentSettings = AugmentSettings()
     optimizer: OptimizerSettings = OptimizerSettings()

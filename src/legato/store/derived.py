@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from legato.errors import LegatoError
-from legato.files import atomic, cache_folder, fingerprint
+from legato.files import atomic, fingerprint
 from legato.progress import Bar
+from legato.store import cache
 from legato.store.reader import Clip, Store
 
 VERSION = 1
@@ -33,10 +33,18 @@ class Ragged:
     def lengths(self, clips: np.ndarray | None = None) -> np.ndarray:
         return np.diff(self.offsets) if clips is None else self.offsets[clips + 1] - self.offsets[clips]
 
+    @staticmethod
+    def join(columns: Sequence["Ragged"]) -> "Ragged":
+        if len(columns) == 1:
+            return columns[0]
+        lengths = np.concatenate([[0], *(column.lengths() for column in columns)])
+        return Ragged(_join([column.values for column in columns]), np.cumsum(lengths))
+
 
 def derive(store: Store, name: str, settings: Any, compute: Compute) -> Ragged:
     """The column that `compute` makes of this store under these settings."""
-    path = cache_folder() / "columns" / store.fingerprint / f"{fingerprint([VERSION, name, settings])}.arrow"
+    path = cache.columns_path(store) / f"{fingerprint([VERSION, name, settings])}.arrow"
+    cache.touch(path.parent)
     if not path.exists():
         _write(path, _compute(store, name, compute))
     try:
@@ -58,10 +66,10 @@ def _compute(store: Store, name: str, compute: Compute) -> Ragged:
             arrays = [np.atleast_1d(array) for array in compute(clips)]
             if len(arrays) != len(clips):
                 raise LegatoError(f"The column {name!r} gave {len(arrays)} arrays for {len(clips)} clips.")
-            lengths.append([len(array) for array in arrays])
+            lengths.append(np.array([len(array) for array in arrays]))
             chunks.append(_join(arrays))
             bar.update(clips[-1].position + 1)
-    return Ragged(_join(chunks), np.cumsum([0, *chain.from_iterable(lengths)]))
+    return Ragged(_join(chunks), np.cumsum(np.concatenate([[0], *lengths])))
 
 
 def _join(arrays: list[np.ndarray]) -> np.ndarray:

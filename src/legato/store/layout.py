@@ -1,6 +1,9 @@
 """The files of a store. docs/formats.md describes them."""
 
+from pathlib import Path
+
 import pyarrow as pa
+import xxhash
 
 VERSION = 1
 HEADER = "store.json"
@@ -8,6 +11,7 @@ INDEX = "index.arrow"
 REJECTED = "rejected.jsonl"
 SAMPLE = "<i2"
 SAMPLE_BYTES = 2
+STORAGES = "pcm", "flac", "index"
 
 SCHEMA = pa.schema(
     [
@@ -17,11 +21,29 @@ SCHEMA = pa.schema(
         ("samples", pa.int64()),
         ("shard", pa.int32()),
         ("offset", pa.int64()),
-        ("file", pa.int32()),
+        ("size", pa.int64()),
+        ("original", pa.string()),
+        ("checksum", pa.uint64()),
+        ("swing", pa.int32()),
+        ("clipped", pa.float32()),
+        ("stated", pa.float32()),
+        ("file", pa.string()),
         ("line", pa.int64()),
     ]
 )
 
 
-def shard_name(number: int) -> str:
-    return f"audio-{number:05}.pcm"
+def shard_name(number: int, storage: str) -> str:
+    return f"audio-{number:05}.{storage}"
+
+
+def is_store(path: Path) -> bool:
+    return (path / HEADER).is_file()
+
+
+def file_hash(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -4,35 +4,40 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
-from legato.store.reader import Clip, Store
+from legato.store.checks import characters
+from legato.store.mix import Mix
+from legato.store.reader import Store
 from legato.text.normalise import normalise
 
-Problem = dict[str, Any]  # file, line, reason and detail, as in rejected.jsonl
-
 QUANTILES = {"shortest": 0, "median": 0.5, "95%": 0.95, "longest": 1}
-
-
-def problem_with(clip: Clip, reason: str) -> Problem:
-    return {"file": clip.file, "line": clip.line, "reason": reason, "detail": clip.id}
+BINS = 10
 
 
 def overview(store: Store) -> dict[str, Any]:
     symbols: Counter[str] = Counter()
-    speakers: set[str | None] = set()
-    problems = store.rejected()
-    for clip in store:
-        symbols.update(text := normalise(clip.text))
-        speakers.add(clip.speaker)
-        if not text:
-            problems.append(problem_with(clip, "empty transcript"))
+    for text in store.texts():
+        symbols.update(normalise(text))
     return {
         "format": store.format,
+        "storage": store.storage,
         "clips": len(store),
-        "seconds": float(store.seconds.sum()),
+        "seconds": store.total_seconds,
         "sample_rate": store.sample_rate,
         "lengths": {name: float(np.quantile(store.seconds, share)) for name, share in QUANTILES.items()},
-        "speakers": len(speakers - {None}),
+        "histograms": {"seconds": _histogram(store.seconds, 0.1), "characters": _histogram(characters(Mix(store)), 1)},
+        "speakers": pc.count_distinct(store.column("speaker")).as_py(),
         "alphabet": dict(sorted(symbols.items())),
-        "problems": problems,
     }
+
+
+def _histogram(values: np.ndarray, finest: float) -> dict[str, list[Any]]:
+    """Bins of a round width. The last also takes the few outliers, which would squeeze all the others."""
+    low, high = float(values.min()), float(np.quantile(values, 0.99))
+    widths = (finest * digit * 10**power for power in range(12) for digit in (1, 2, 5))
+    width = next(width for width in widths if high // width - low // width < BINS)
+    first, last = int(low // width), int(high // width)
+    counts = np.bincount(np.minimum(values // width, last).astype(np.int64) - first, minlength=last - first + 1)
+    edges = [round(number * width, 6) for number in range(first, last + 2)]
+    return {"edges": [*edges[:-1], max(edges[-1], float(values.max()))], "counts": counts.tolist()}

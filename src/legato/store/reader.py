@@ -1,20 +1,38 @@
 """Reads a packed store."""
 
+import io
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import soundfile
+import xxhash
 
+from legato.corpus.paths import Locator
+from legato.corpus.source import Corpus, PathLike, Reading
 from legato.errors import LegatoError
 from legato.files import read_versioned
+from legato.machine import granted_cores
+from legato.progress import Bar
 from legato.store import layout
-from legato.store.shards import Shards
+from legato.store.originals import read_original
+from legato.store.shards import THREADS, Shards
+from legato.text.files import saved_tokenizer
+from legato.text.symbols import Symbols
+from legato.text.tokenizers import Tokenizer
+
+T = TypeVar("T")
+
+HASHED_AT_ONCE = 2**28  # bytes of index; a larger one is checked only by `verify`
+SHOWN = ["id", "text", "speaker", "samples", "file", "line"]
 
 
 @dataclass(frozen=True)
@@ -33,48 +51,58 @@ class Clip:
         return self.store.read([self.position])[0] / np.float32(32768)
 
 
-def is_store(path: Path) -> bool:
-    return (path / layout.HEADER).is_file()
-
-
 class Store:
-    """A packed corpus: a sequence of clips in corpus order. It never changes, and threads may share it."""
+    """A packed corpus: a sequence of clips in corpus order. It never changes, and threads may share it.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).absolute()
-        if not is_store(self.path):
-            raise LegatoError(
-                f"{path} is not a store: it has no {layout.HEADER}. Make one with `legato pack`."
-            )
+    `audio_root` says where the audio of an index-only store lies, if it has moved.
+    """
+
+    def __init__(self, path: PathLike, audio_root: PathLike | None = None) -> None:
+        self.path, self._audio_root = Path(path).absolute(), audio_root
+        if not layout.is_store(self.path):
+            if (self.path / layout.INDEX).exists():
+                raise self._damaged(f"{layout.HEADER} is missing")
+            raise LegatoError(f"{path} is not a store: it has no {layout.HEADER}. Make one with `legato pack`.")
         header = read_versioned(self.path / layout.HEADER, "store", layout.VERSION)
         try:
-            self.sample_rate: int = header["sample_rate"]
-            self.format: str = header["format"]
-            self.fingerprint: str = header["fingerprint"]
-            self._files: list[str] = header["files"]
-            self._index = pa.ipc.open_file(pa.memory_map(str(self.path / layout.INDEX))).read_all()
-            self._columns = {name: self._index[name] for name in layout.SCHEMA.names}
-            sizes = header["shard_bytes"]
-            self._shards = Shards([self.path / layout.shard_name(n) for n in range(len(sizes))], sizes)
-        except (KeyError, OSError, EOFError, pa.ArrowException) as error:
-            raise self._damaged(str(error)) from error
-        self.samples: np.ndarray = self._columns["samples"].to_numpy()
-        self._shard: np.ndarray = self._columns["shard"].to_numpy()
-        self._offset: np.ndarray = self._columns["offset"].to_numpy()
+            self.sample_rate, self.total_seconds = int(header["sample_rate"]), float(header["seconds"])
+            self.format, self.fingerprint = str(header["format"]), str(header["fingerprint"])
+            self.storage, self._index_hash = str(header["storage"]), header["index_hash"]
+            self._open_index(header["clips"])
+            self._open_shards(header["shard_bytes"])
+        except (KeyError, TypeError, ValueError, OSError, EOFError, pa.ArrowException) as error:
+            raise self._damaged(f"{type(error).__name__}: {error}") from error
+        self._numbers: dict[str, np.ndarray] = {}
+
+    def _open_index(self, clips: int) -> None:
+        if (self.path / layout.INDEX).stat().st_size <= HASHED_AT_ONCE:
+            self._check_index()
+        self._index = pa.ipc.open_file(pa.memory_map(str(self.path / layout.INDEX))).read_all()
+        self._columns = {name: self._index[name] for name in layout.SCHEMA.names}
+        if len(self._index) != clips or self.storage not in layout.STORAGES or self.sample_rate <= 0:
+            raise self._damaged(f"{layout.HEADER} does not match the index")
+
+    def _check_index(self) -> None:
+        if layout.file_hash(self.path / layout.INDEX) != self._index_hash:
+            raise self._damaged(f"{layout.INDEX} has changed")
+
+    def _open_shards(self, sizes: list[int]) -> None:
+        names = [layout.shard_name(number, self.storage) for number in range(len(sizes))]
+        if missing := {*names, layout.REJECTED} - set(os.listdir(self.path)):  # noqa: PTH208 (names suffice)
+            raise self._damaged(f"{min(missing)} is missing")
+        self._shards = Shards([self.path / name for name in names], sizes)
 
     def _damaged(self, detail: str) -> LegatoError:
-        return LegatoError(
-            f"The store {self.path} is damaged ({detail}). Remove it and pack the corpus again."
-        )
+        return LegatoError(f"The store {self.path} is damaged ({detail}). Remove it and pack the corpus again.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.path,)
+        return Store, (self.path, self._audio_root)
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return len(self._index)
 
     def __getitem__(self, position: int) -> Clip:
         position = range(len(self))[position]
@@ -89,23 +117,29 @@ class Store:
             yield self._clips(start, size)
 
     def _clips(self, start: int, count: int) -> list[Clip]:
+        rows = zip(*(self._columns[name].slice(start, count).to_pylist() for name in SHOWN), strict=True)
         return [
-            Clip(
-                id=row["id"],
-                text=row["text"],
-                speaker=row["speaker"],
-                seconds=row["samples"] / self.sample_rate,
-                file=self._files[row["file"]],
-                line=row["line"],
-                position=position,
-                store=self,
-            )
-            for position, row in enumerate(self._index.slice(start, count).to_pylist(), start)
+            Clip(name, text, speaker, samples / self.sample_rate, file, line, position, self)
+            for position, (name, text, speaker, samples, file, line) in enumerate(rows, start)
         ]
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A numeric column of the index, read on first use."""
+        if name not in self._numbers:
+            self._numbers[name] = self._columns[name].to_numpy()
+        return self._numbers[name]
+
+    @property
+    def samples(self) -> np.ndarray:
+        return self.numbers("samples")
 
     @cached_property
     def seconds(self) -> np.ndarray:
         return self.samples / self.sample_rate
+
+    def column(self, name: str) -> Any:
+        """A column of the index as Arrow holds it."""
+        return self._columns[name]
 
     def strings(self, name: str, clips: Sequence[int]) -> list[str]:
         """The "id", "text" or "speaker" of some clips."""
@@ -116,20 +150,76 @@ class Store:
         for chunk in self._columns["text"].chunks:
             yield from chunk.to_pylist()
 
+    def extents(self, seconds: float) -> np.ndarray:
+        """A number for each clip, shared by runs of about `seconds` that lie together on the disk."""
+        order = np.lexsort((self.numbers("offset"), self.numbers("shard")))
+        numbers = np.empty(len(self), np.int64)
+        numbers[order] = np.cumsum(self.seconds[order]) // seconds
+        return numbers
+
+    def vocabulary(self) -> Tokenizer | None:
+        """The alphabet or tokens that lay beside the corpus."""
+        return saved_tokenizer(self.path, lowercase=False) if (self.path / Symbols.filename).exists() else None
+
+    def rejections(self) -> Iterator[dict[str, Any]]:
+        with self._reading(), (self.path / layout.REJECTED).open("rb") as file:
+            yield from map(json.loads, file)
+
     def rejected(self) -> list[dict[str, Any]]:
         """The `file`, `line`, `reason` and `detail` of every line that packing could not use."""
-        try:
-            with (self.path / layout.REJECTED).open("rb") as file:
-                return [json.loads(line) for line in file]
-        except (OSError, ValueError) as error:
-            raise self._damaged(str(error)) from error
+        return list(self.rejections())
 
     def read(self, clips: Sequence[int]) -> list[np.ndarray]:
         """The int16 samples of some clips, which must not be written to."""
-        places = (column[clips].tolist() for column in (self._shard, self._offset, self.samples))
+        with self._reading():
+            if self.storage == "index":
+                return _in_threads(self._original, clips, THREADS)
+            places = (self.numbers(name)[clips].tolist() for name in ("shard", "offset", "size"))
+            contents = self._shards.read(list(zip(*places, strict=True)))
+            if self.storage == "flac":
+                return _in_threads(_from_flac, contents, granted_cores())
+            return [content.view(layout.SAMPLE) for content in contents]
+
+    def excerpt(self, clip: int, first: int, count: int) -> np.ndarray:
+        """Part of a clip. Of a long one in PCM, only that part is read."""
+        if self.storage != "pcm":
+            return self.read([clip])[0][first : first + count]
+        size = min(count, int(self.samples[clip]) - first) * layout.SAMPLE_BYTES
+        offset = int(self.numbers("offset")[clip]) + first * layout.SAMPLE_BYTES
+        with self._reading():
+            return self._shards.read([(int(self.numbers("shard")[clip]), offset, size)])[0].view(layout.SAMPLE)
+
+    def _original(self, clip: int) -> np.ndarray:
+        reading = Reading(Corpus(self.path, audio_root=self._audio_root))
+        locate = None if self._audio_root is None else Locator(self.path, reading)
+        original, count, checksum = (self._columns[n][clip].as_py() for n in ("original", "samples", "checksum"))
+        return read_original(original, self.sample_rate, count, checksum, locate)
+
+    def verify(self) -> None:
+        """Read everything, and compare it with the checksums from packing."""
+        self._check_index()
+        with Bar("Verifying", len(self)) as bar:
+            for clips in self.chunks(64):
+                for clip, samples in zip(clips, self.read([clip.position for clip in clips]), strict=True):
+                    same = xxhash.xxh3_64_intdigest(samples.data) == self.numbers("checksum")[clip.position]
+                    if not (same or self.storage == "index"):  # reading an original checks it
+                        raise self._damaged(f"the audio of {clip.id} has changed")
+                bar.update(clips[-1].position + 1)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            return self._shards.read(list(zip(*places, strict=True)))
-        except EOFError as error:
+            yield
+        except (EOFError, ValueError, soundfile.SoundFileError) as error:
             raise self._damaged(str(error)) from error
         except OSError as error:
             raise LegatoError(f"Cannot read the store {self.path}: {error.strerror}.") from error
+
+
+def _from_flac(content: np.ndarray) -> np.ndarray:
+    return soundfile.read(io.BytesIO(content.data), dtype="int16")[0]
+
+
+def _in_threads(work: Callable[[T], np.ndarray], items: Sequence[T], threads: int) -> list[np.ndarray]:
+    with ThreadPoolExecutor(max(1, min(threads, len(items))), "legato-decode") as pool:
+        return list(pool.map(work, items))

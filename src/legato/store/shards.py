@@ -1,42 +1,95 @@
-"""Reads samples from a store's flat audio files."""
+"""Reads ranges of bytes from a store's audio files, in the way that suits their size and the disk."""
 
+import os
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from legato.machine import granted_memory
-from legato.store import layout
 
 MAPPED_SHARE = 0.25  # of the memory; a store within it will stay in the page cache
-PAGE_SAMPLES = 2048
+MAPPED_FILES = 128  # each map keeps a file open
+CHECKED_AT_ONCE = 64  # shards whose size is checked on opening; on NFS, thousands would take a minute
+PAGE = 4096
+THREADS = 32  # a network file system answers each read late, but many at once
+GAP = 2**19  # bytes; reading through this much costs a spinning disk half a seek
+LONGEST_READ = 2**24
 
-Span = tuple[int, int, int]  # shard, first sample, samples
+Range = tuple[int, int, int]  # shard, offset, size
+
+
+@dataclass
+class _Read:
+    shard: int
+    start: int
+    stop: int
+    wanted: list[int] = field(default_factory=list)  # which of the ranges it holds
+
+
+def read_bytes(path: Path, offset: int, size: int) -> bytes:
+    """Every read that goes to the disk. The benchmark puts a slow disk in its place."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(descriptor, size, offset)
+    finally:
+        os.close(descriptor)
 
 
 class Shards:
-    """A small store is mapped, which saves a copy. A large one is read, which keeps page tables small."""
+    """A small store is mapped, which saves a copy. From a large one, neighbours are fetched in one read.
+
+    Raises EOFError for a file of the wrong size.
+    """
 
     def __init__(self, paths: Sequence[Path], sizes: Sequence[int]) -> None:
         self._paths, self._sizes = paths, sizes
-        self._check(range(len(paths)))
-        self._maps: list[np.ndarray] | None = None
-        if sum(sizes) < MAPPED_SHARE * granted_memory():
-            self._maps = [np.asarray(np.memmap(path, layout.SAMPLE, "r")) for path in paths]
+        self._check(range(0, len(paths), 1 + len(paths) // (CHECKED_AT_ONCE + 1)))
+        self._maps: dict[int, np.ndarray] = {}
+        self._mapped = len(paths) <= MAPPED_FILES and sum(sizes) < MAPPED_SHARE * granted_memory()
 
-    def read(self, spans: Sequence[Span]) -> list[np.ndarray]:
-        """The int16 samples of each span, in memory. Raises EOFError if a file has changed its size."""
-        self._check({span[0] for span in spans})  # touching a map beyond its file's end kills the process
-        return [self._read(*span) for span in spans]
+    def read(self, ranges: Sequence[Range]) -> list[np.ndarray]:
+        """Each range's bytes, in memory by the time this returns."""
+        if self._mapped:
+            self._check({shard for shard, _, _ in ranges})  # touching a map beyond its file kills the process
+            return [self._view(*wanted) for wanted in ranges]
+        found: dict[int, np.ndarray] = {}
+        reads = _merged(ranges)
+        with ThreadPoolExecutor(max(1, min(THREADS, len(reads))), "legato-read") as pool:
+            for pieces in pool.map(lambda read: self._fetch(read, ranges), reads):
+                found |= pieces
+        return [found[number] for number in range(len(ranges))]
 
-    def _read(self, shard: int, first: int, count: int) -> np.ndarray:
-        if self._maps is None:
-            return np.fromfile(self._paths[shard], layout.SAMPLE, count, offset=first * layout.SAMPLE_BYTES)
-        samples = self._maps[shard][first : first + count]
-        samples[::PAGE_SAMPLES].copy()  # so that this thread waits for the disk, and not the next
-        return samples
+    def _view(self, shard: int, offset: int, size: int) -> np.ndarray:
+        if shard not in self._maps:
+            self._maps[shard] = np.asarray(np.memmap(self._paths[shard], np.uint8, "r"))
+        content = self._maps[shard][offset : offset + size]
+        content[::PAGE].copy()  # so that this thread waits for the disk, and not the next
+        return content
+
+    def _fetch(self, read: _Read, ranges: Sequence[Range]) -> dict[int, np.ndarray]:
+        content = np.frombuffer(read_bytes(self._paths[read.shard], read.start, read.stop - read.start), np.uint8)
+        if len(content) < read.stop - read.start:
+            raise EOFError(f"{self._paths[read.shard].name} ends early")
+        pieces = {n: content[ranges[n][1] - read.start :][: ranges[n][2]] for n in read.wanted}
+        sparse = sum(map(len, pieces.values())) < 0.9 * len(content)  # a view would keep the gaps in memory
+        return {number: piece.copy() for number, piece in pieces.items()} if sparse else pieces
 
     def _check(self, shards: Iterable[int]) -> None:
         for shard in shards:
             if self._paths[shard].stat().st_size != self._sizes[shard]:
                 raise EOFError(f"{self._paths[shard].name} has the wrong size")
+
+
+def _merged(ranges: Sequence[Range]) -> list[_Read]:
+    reads: list[_Read] = []
+    for number in sorted(range(len(ranges)), key=ranges.__getitem__):
+        shard, offset, size = ranges[number]
+        last = reads[-1] if reads else None
+        if last is None or last.shard != shard or offset - last.stop > GAP or offset - last.start > LONGEST_READ:
+            reads.append(last := _Read(shard, offset, offset))
+        last.stop = max(last.stop, offset + size)
+        last.wanted.append(number)
+    return reads

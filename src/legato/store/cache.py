@@ -1,0 +1,102 @@
+"""The cache of packed corpora and derived columns: what it holds, and what can go."""
+
+import fcntl
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from legato.errors import LegatoError
+from legato.files import cache_folder, locked, read_versioned, remove
+from legato.store import layout
+from legato.store.reader import Store
+from legato.store.workshop import SUFFIX
+
+KEY = "[0-9a-f]" * 16  # only what has Legato's own kind of name is ever listed, or removed
+DAY = 86_400
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str  # store, columns or unfinished
+    path: Path
+    bytes: int
+    idle_days: float
+    source: str = ""
+    seconds: float = 0.0
+
+
+def store_path(origin: str) -> Path:
+    return cache_folder() / "stores" / origin
+
+
+def columns_path(store: Store) -> Path:
+    return cache_folder() / "columns" / store.fingerprint
+
+
+def touch(folder: Path) -> None:
+    """A folder's time is that of its last use. A cache that is shared read-only keeps none."""
+    with suppress(OSError):
+        os.utime(folder)
+
+
+def hold(store: Store) -> None:
+    """Keep `prune` away from a cached store for as long as this object lives."""
+    touch(store.path)
+    descriptor = os.open(store.path / layout.HEADER, os.O_RDONLY)
+    weakref.finalize(store, os.close, descriptor)
+    with suppress(OSError):  # a file system without locks
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+def entries() -> list[Entry]:
+    """The most recently used first."""
+    patterns = {"store": f"stores/{KEY}", "unfinished": f"stores/.{KEY}.{KEY}{SUFFIX}", "columns": f"columns/{KEY}"}
+    found = [entry for kind, pattern in patterns.items() for entry in _entries(kind, pattern)]
+    return sorted(found, key=lambda entry: entry.idle_days)
+
+
+def _entries(kind: str, pattern: str) -> Iterator[Entry]:
+    for path in cache_folder().glob(pattern):
+        with suppress(FileNotFoundError):  # a pack or a prune is at work
+            size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+            idle = max(0.0, time.time() - path.stat().st_mtime) / DAY
+            yield Entry(kind, path, size, idle, *(_contents(path) if kind == "store" else ("", 0.0)))
+
+
+def _contents(path: Path) -> tuple[str, float]:
+    try:
+        header = read_versioned(path / layout.HEADER, "store", layout.VERSION)
+        return f"{', '.join(header['sources'][:2])} at {header['sample_rate']} Hz", header["seconds"]
+    except (LegatoError, KeyError, TypeError):
+        return "(unreadable)", 0.0
+
+
+def prune(days: float | None, most_bytes: float | None, dry_run: bool = False) -> tuple[list[Entry], list[Entry]]:
+    """Remove what has been idle for `days`, and the idlest beyond `most_bytes`. Also returns what was in use."""
+    removed, busy, everything = [], [], entries()
+    total = sum(entry.bytes for entry in everything)
+    for entry in reversed(everything):
+        if (days is not None and entry.idle_days >= days) or (most_bytes is not None and total > most_bytes):
+            try:
+                _remove(entry, dry_run)
+            except BlockingIOError:
+                busy.append(entry)
+            else:
+                removed.append(entry)
+                total -= entry.bytes
+    return removed, busy
+
+
+def _remove(entry: Entry, dry_run: bool) -> None:
+    lock = entry.path / layout.HEADER
+    if entry.kind == "unfinished":
+        lock = entry.path.with_name(f".{entry.path.name.split('.')[1]}.lock")
+    with locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB) if lock.exists() else suppress():
+        if not dry_run:
+            # Renamed first, so that a prune that is killed leaves no half store under a store's name.
+            doomed = entry.path.with_name(f".{entry.path.name}.{'0' * 16}{SUFFIX}")
+            remove(entry.path.replace(doomed) if entry.kind == "store" and not doomed.exists() else entry.path)

@@ -1,0 +1,70 @@
+"""Finds doubtful clips from the index alone, with arithmetic on whole columns."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from legato.store.mix import Mix
+
+SILENT_SWING = 32  # from lowest to highest sample: a peak of -66 dB
+HEAVY_CLIPPING = 0.02  # of the samples
+STATED_SLACK, STATED_SHARE = 0.5, 0.1  # seconds, and a share of the length; both must be exceeded
+FASTEST, SPARE_CHARACTERS = 40, 10  # characters per second, beyond a few; people reach about 25
+SLOWEST, SPARE_SECONDS = 0.5, 8.0
+
+Problem = dict[str, Any]  # file, line, reason and detail, as in rejected.jsonl; also id and action
+
+
+@dataclass(frozen=True)
+class Fault:
+    reason: str
+    mask: np.ndarray
+    unusable: bool = True  # or else only suspect
+    detail: Callable[[int], str] | None = None  # about the clip at a position
+
+
+def characters(clips: Mix) -> np.ndarray:
+    return clips.join([pc.utf8_length(store.column("text")).to_numpy() for store in clips.stores])
+
+
+def faults(clips: Mix, transcribed: bool, valid: Mix | None = None) -> Iterator[Fault]:
+    """`transcribed` says whether the texts matter. Without them, even silence may be what the user wants."""
+    seconds, clipped, stated = clips.seconds, clips.numbers("clipped"), clips.numbers("stated")
+    if transcribed:
+        yield Fault("empty transcript", (lengths := characters(clips)) == 0)
+    yield Fault("audio is silent", clips.numbers("swing") < SILENT_SWING, transcribed)
+    if transcribed:
+        absurd = (lengths > FASTEST * seconds + SPARE_CHARACTERS) | (lengths < SLOWEST * (seconds - SPARE_SECONDS))
+        yield Fault("absurd characters per second", absurd, True, lambda n: f"{lengths[n]:,} in {seconds[n]:.2f} s")
+    yield Fault("heavy clipping", clipped > HEAVY_CLIPPING, False, lambda n: f"{clipped[n]:.0%} of the samples")
+    wrong = (stated != 0) & (np.abs(stated - seconds) > np.maximum(STATED_SLACK, STATED_SHARE * seconds))
+    yield Fault(
+        "stated duration is far from the real one",
+        wrong,
+        False,
+        lambda n: f"{stated[n]:.2f} s stated, {seconds[n]:.2f} s decoded",
+    )
+    yield _duplicates(clips)
+    if valid is not None:
+        both = np.isin(clips.numbers("checksum"), valid.numbers("checksum"))
+        yield Fault("in both training and validation", both, False)
+
+
+def _duplicates(clips: Mix) -> Fault:
+    """Every clip whose samples equal those of an earlier one."""
+    checksums = clips.numbers("checksum")
+    ordered = np.sort(checksums)
+    suspects = np.flatnonzero(np.isin(checksums, ordered[1:][ordered[1:] == ordered[:-1]]))
+    values, first = np.unique(checksums[suspects], return_index=True)
+    mask = np.zeros(len(clips), bool)
+    mask[np.delete(suspects, first)] = True
+
+    def detail(position: int) -> str:
+        original = clips[int(suspects[first[np.searchsorted(values, checksums[position])]])]
+        text = "" if original.text == clips[position].text else ", with another transcript"
+        return f"the audio of {original.id} (line {original.line}){text}"
+
+    return Fault("duplicate", mask, False, detail)

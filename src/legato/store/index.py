@@ -1,0 +1,88 @@
+"""Joins the parts of a pack into the index, in corpus order, and writes the header that makes it a store."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from legato.errors import LegatoError
+from legato.files import atomic, write_json
+from legato.store import layout
+from legato.store.parts import part_path
+from legato.store.survey import Survey
+
+BATCH = 2**14  # rows in memory at a time
+PROBLEM = ["file", "line", "reason", "detail"]
+
+
+def write_index(folder: Path, blocks: int, survey: Survey) -> None:
+    digest, clips, samples = hashlib.sha256(str(survey.sample_rate).encode()), 0, 0
+    with (
+        atomic(folder / layout.INDEX) as index_path,
+        atomic(folder / layout.REJECTED) as rejected_path,
+        index_path.open("wb") as index_file,
+        rejected_path.open("w", encoding="utf-8") as rejected,
+        pa.ipc.new_file(index_file, layout.SCHEMA) as index,
+    ):
+        for table in _in_order(folder, blocks, survey):
+            good = table.filter(table["reason"].is_null())
+            bad = table.filter(table["reason"].is_valid()).select(PROBLEM)
+            rejected.writelines(json.dumps(problem) + "\n" for problem in bad.to_pylist())
+            index.write_table(good.select(layout.SCHEMA.names).combine_chunks())
+            digest.update(good["digest"].to_numpy().astype("<u8").tobytes())
+            clips, samples = clips + len(good), samples + int(good["samples"].to_numpy().sum())
+    if not clips:
+        raise LegatoError(_nothing_usable(folder, survey))
+    if survey.vocabulary is not None:
+        survey.vocabulary.save(folder)
+    shards = [folder / layout.shard_name(n, survey.storage) for n in range(blocks) if survey.storage != "index"]
+    header = {
+        "kind": "store",
+        "version": layout.VERSION,
+        "storage": survey.storage,
+        "sample_rate": survey.sample_rate,
+        "clips": clips,
+        "seconds": samples / survey.sample_rate,
+        "format": survey.format,
+        "sources": survey.sources[:10],
+        "fingerprint": digest.hexdigest()[:16],
+        "origin": survey.origin,
+        "index_hash": layout.file_hash(folder / layout.INDEX),
+        "shard_bytes": [shard.stat().st_size for shard in shards],
+    }
+    write_json(folder / layout.HEADER, header)
+
+
+def _read(folder: Path, number: int) -> Any:
+    with pa.OSFile(str(part_path(folder, number))) as file:
+        return pa.ipc.open_file(file).read_all()
+
+
+def _in_order(folder: Path, blocks: int, survey: Survey) -> Iterator[Any]:
+    """Most parts are runs of neighbouring rows, so each batch has to read only a few of them."""
+    ranges, rows = np.zeros((blocks, 2), np.int64), 0
+    for number in range(blocks):
+        positions = _read(folder, number)["position"].to_numpy()
+        ranges[number], rows = (positions.min(), positions.max()), rows + len(positions)
+    if rows != survey.count:
+        raise LegatoError(f"{survey.name} changed while it was being packed. Run the command again.")
+    for first in range(0, rows, BATCH):
+        pieces = []
+        for number in np.flatnonzero((ranges[:, 0] < first + BATCH) & (ranges[:, 1] >= first)).tolist():
+            positions = (part := _read(folder, number))["position"].to_numpy()
+            pieces.append(part.filter((positions >= first) & (positions < first + BATCH)))
+        yield pa.concat_tables(pieces).sort_by("position")
+
+
+def _nothing_usable(folder: Path, survey: Survey) -> str:
+    with (folder / layout.REJECTED).open(encoding="utf-8") as file:
+        first = json.loads(file.readline())
+    moved = " If the audio has moved, give --audio-root." if first["reason"] == "audio file not found" else ""
+    return (
+        f"{survey.name} has no usable clip among {survey.count:,}. "
+        f"The first: {first['file']}, line {first['line']}: {first['reason']} ({first['detail']}).{moved}"
+    )

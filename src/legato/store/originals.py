@@ -1,0 +1,39 @@
+"""The clips of an index-only store, which stay in the corpus's own files."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from legato.corpus.audio import Span, read_spans
+from legato.corpus.decoders import AudioError
+from legato.corpus.paths import Locator
+from legato.corpus.rows import Recording
+from legato.errors import LegatoError
+
+PLAIN = asdict(Recording(Path()))
+
+
+def describe(recording: Recording, span: Span) -> str:
+    """The index's `original`: the recording's fields that are not at their defaults, the span and a time."""
+    fields = {name: value for name, value in asdict(recording).items() if value != PLAIN[name]}
+    changed = recording.path.stat().st_mtime_ns
+    return json.dumps(fields | {"path": str(recording.path), "span": span, "changed": changed})
+
+
+def read_original(original: str, rate: int, count: int, checksum: int, locate: Locator | None) -> np.ndarray:
+    """A file that was touched or copied since it was packed must give the very same samples."""
+    fields = json.loads(original)
+    span, changed = tuple(fields.pop("span")), fields.pop("changed")
+    path = Path(fields["path"]) if locate is None else locate(fields["path"])
+    known = {name: fields[name] for name in ("member", "offset", "size", "speed", "gain", "through_rate") if name in fields}
+    recording = replace(Recording(path, channels=tuple(fields.get("channels", ()))), **known)
+    untouched = path.is_file() and path.stat().st_mtime_ns == changed
+    ((_, samples),) = read_spans(recording, rate, [span], seek=untouched)
+    if isinstance(samples, AudioError):
+        raise LegatoError(f"{samples}. An index-only store needs it. If it has moved, give --audio-root.")
+    if len(samples) != count or not (untouched or xxhash.xxh3_64_intdigest(samples.data) == checksum):
+        raise LegatoError(f"{recording} has changed since its index-only store was packed. Pack it again.")
+    return samples

@@ -1,0 +1,110 @@
+"""Sorts a corpus's faults into clips that are set aside and clips that are only suspect, and lists them."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from legato.errors import LegatoError
+from legato.progress import plural
+from legato.store.checks import Fault, Problem, faults
+from legato.store.mix import Mix
+from legato.store.reader import Store
+from legato.text.files import saved_tokenizer
+from legato.text.tokenizers import OUTSIDE_VOCABULARY, Tokenizer
+
+ACTIONS = REJECTED, SET_ASIDE, KEPT = "rejected", "set aside", "kept"
+SYMBOLS_NAMED = 5
+
+
+class Screening:
+    """`usable` masks the clips. One that is set aside is listed once, for the first of its faults."""
+
+    def __init__(
+        self, clips: Mix, found: Iterable[Fault], tokenizer: Tokenizer | None = None, strict: bool = False
+    ) -> None:
+        self._clips, self._tokenizer = clips, tokenizer
+        self.usable = np.ones(len(clips), bool)
+        self._faults: list[Fault] = []
+        for fault in sorted(found, key=lambda fault: not fault.unusable):
+            if (mask := fault.mask & self.usable).any():
+                self._faults.append(replace(fault, mask=mask, unusable=fault.unusable or strict))
+                self.usable &= ~(mask & self._faults[-1].unusable)
+
+    def counts(self, action: str) -> Counter[str]:
+        if action == REJECTED:
+            return Counter(entry["reason"] for store in self._clips.stores for entry in store.rejections())
+        chosen = (fault for fault in self._faults if fault.unusable == (action == SET_ASIDE))
+        return Counter({fault.reason: int(fault.mask.sum()) for fault in chosen})
+
+    def problems(self, action: str) -> Iterator[Problem]:
+        if action == REJECTED:
+            for store in self._clips.stores:
+                yield from (entry | {"id": None, "action": action} for entry in store.rejections())
+            return
+        for fault in (fault for fault in self._faults if fault.unusable == (action == SET_ASIDE)):
+            for position in np.flatnonzero(fault.mask).tolist():
+                clip = self._clips[position]
+                detail = ": ".join(filter(None, [clip.id, self._detail(fault, position)]))
+                place = {"file": clip.file, "line": clip.line}
+                yield place | {"reason": fault.reason, "detail": detail, "id": clip.id, "action": action}
+
+    def _detail(self, fault: Fault, position: int) -> str:
+        if fault.reason == OUTSIDE_VOCABULARY and self._tokenizer is not None:
+            return ", ".join(map(repr, dict.fromkeys(self._tokenizer.unknown(self._clips[position].text))))
+        return fault.detail(position) if fault.detail else ""
+
+    def unknown_symbols(self) -> list[dict[str, Any]]:
+        """Each `symbol` outside the vocabulary with its `count` and an `example`, the commonest first."""
+        counts: Counter[str] = Counter()
+        examples = {}
+        for fault in self._faults:
+            if fault.reason == OUTSIDE_VOCABULARY and self._tokenizer is not None:
+                for clip in map(self._clips.__getitem__, np.flatnonzero(fault.mask).tolist()):
+                    counts.update(symbols := self._tokenizer.unknown(clip.text))
+                    examples |= {symbol: clip for symbol in symbols if symbol not in examples}
+        return [
+            {"symbol": symbol, "count": count, "example": examples[symbol].text, "id": examples[symbol].id}
+            for symbol, count in counts.most_common()
+        ]
+
+    def describe(self, action: str) -> str:
+        counts = self.counts(action)
+        return f"{counts.total():,} of {plural(len(self._clips), 'clip')}: {self._listed(counts)}"
+
+    def _listed(self, counts: Mapping[str, int]) -> str:
+        listed = ", ".join(f"{reason} ({count:,})" for reason, count in Counter(counts).most_common())
+        if OUTSIDE_VOCABULARY in counts and (unknown := self.unknown_symbols()):
+            named = ", ".join(f"{row['symbol']!r} ({row['count']:,})" for row in unknown[:SYMBOLS_NAMED])
+            return f"{listed}. The vocabulary lacks {named}, as in {unknown[0]['example'][:80]!r}"
+        return listed
+
+    def lost_share(self) -> float:
+        rejected = self.counts(REJECTED).total()
+        return (rejected + self.counts(SET_ASIDE).total()) / (rejected + len(self._clips))
+
+    def require(self, most_lost: float) -> None:
+        """Stop if too much would go: so many faults usually have one cause, which is worth mending."""
+        if (share := self.lost_share()) <= most_lost and self.usable.any():
+            return
+        lost = self.counts(REJECTED) + self.counts(SET_ASIDE)
+        first = next(self.problems(SET_ASIDE if self.counts(SET_ASIDE) else REJECTED))
+        remedy = f", or accept the loss with check.most_lost={min(1, share + 0.005):.2f}" if self.usable.any() else ""
+        raise LegatoError(
+            f"{plural(lost.total(), 'clip')} ({share:.1%}) cannot be used, and the limit is {most_lost * 100:g}%: "
+            f"{self._listed(lost)}. One is in {first['file']}, line {first['line']}. "
+            f"`legato inspect SOURCE --recipe RECIPE` lists them. Mend them{remedy}."
+        )
+
+
+def screen_alone(store: Store, valid: Mix | None = None) -> Screening:
+    """What can be found without a model. The only vocabulary is one that came with the corpus."""
+    found, vocabulary = list(faults(Mix(store), True, valid)), store.vocabulary()
+    if vocabulary is not None:
+        if not any(symbol.isupper() for symbol in vocabulary.decode(range(vocabulary.size))):
+            vocabulary = saved_tokenizer(store.path, lowercase=True)  # as recipes do unless told otherwise
+        outside = np.fromiter((bool(vocabulary.unknown(text)) for text in store.texts()), bool)
+        found.append(Fault(OUTSIDE_VOCABULARY, outside, unusable=False))
+    return Screening(Mix(store), found, vocabulary)

@@ -1,0 +1,76 @@
+"""Gives a recipe its tokenizer: from a file, or learnt from the transcripts."""
+
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+import sentencepiece
+from pydantic import Field
+
+from legato.errors import LegatoError
+from legato.settings import Settings
+from legato.text.files import read_tokenizer
+from legato.text.normalise import normalise
+from legato.text.tokenizers import Characters, Pieces, Tokenizer
+
+MOST_SENTENCES = 1_000_000  # SentencePiece learns nothing more from a larger sample, and slows down
+
+
+class TextSettings(Settings):
+    tokenizer: Literal["characters", "sentencepiece"] = "characters"
+    pieces: int = Field(1024, ge=2, description="SentencePiece's vocabulary; a small corpus yields fewer")
+    algorithm: Literal["unigram", "bpe"] = "unigram"
+    file: str | None = Field(None, description="a SentencePiece model, an alphabet or tokens to use instead")
+    lexicon: str | None = Field(None, description="wav2letter's spellings, for the tokens in `file`")
+    lowercase: bool = True
+
+
+def make_tokenizer(settings: TextSettings, texts: Iterable[str]) -> Tokenizer:
+    """The tokenizer in `settings.file`, or else one learnt from `texts`."""
+    if settings.file:
+        lexicon = Path(settings.lexicon).expanduser() if settings.lexicon else None
+        return read_tokenizer(Path(settings.file).expanduser(), settings.lowercase, lexicon)
+    if settings.lexicon:
+        raise LegatoError("model.text.lexicon needs the tokens that it spells with. Set model.text.file.")
+    sample, alphabet = _sample(clean for text in texts if (clean := normalise(text, settings.lowercase)))
+    if not sample:
+        raise LegatoError("No clip of the training corpus has a transcript, so there is nothing to learn.")
+    if settings.tokenizer == "characters":
+        return Characters(alphabet, settings.lowercase)
+    return Pieces(_learn_pieces(sample, alphabet, settings), settings.lowercase)
+
+
+def _sample(sentences: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Sentences at an even stride, which doubles as the corpus turns out to be longer, and all symbols."""
+    sample: list[str] = []
+    symbols: set[str] = set()
+    stride = 1
+    for number, sentence in enumerate(sentences):
+        symbols.update(sentence)
+        if number % stride == 0:
+            sample.append(sentence)
+            if len(sample) > MOST_SENTENCES:
+                sample, stride = sample[::2], 2 * stride
+    return sample, sorted(symbols)
+
+
+def _learn_pieces(sample: list[str], alphabet: list[str], settings: TextSettings) -> bytes:
+    unsampled = sorted(set(alphabet).difference(*sample))
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sample + unsampled),
+        model_writer=model,
+        model_type=settings.algorithm,
+        # Every symbol needs a piece, as do the word boundary and the unknown piece.
+        vocab_size=max(settings.pieces, len({*alphabet, " "}) + 1),
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        normalization_rule_name="identity",
+        max_sentence_length=2**16,
+        bos_id=-1,
+        eos_id=-1,
+        num_threads=1,  # the result depends on the number of threads
+        minloglevel=2,
+    )
+    return model.getvalue()
