@@ -52,6 +52,12 @@ def _numbers(path: Path) -> list[int]:
         return []
 
 
+def bound_kernel_cache() -> None:
+    """In 16 bits oneDNN builds some 100 MB of kernels for each shape, and by default keeps a gigabyte."""
+    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(name, "192")  # read when the first kernel is built
+
+
 def keep_freed_memory() -> None:
     """Ask glibc to reuse large blocks. By default it returns them, and each step faults them in again."""
     if platform.libc_ver()[0] == "glibc":

@@ -19,7 +19,7 @@ from legato.distributed.launch import launch
 from legato.distributed.world import World
 from legato.errors import LegatoError
 from legato.files import full_disk, write_json
-from legato.machine import keep_freed_memory
+from legato.machine import bound_kernel_cache, keep_freed_memory
 from legato.progress import Bar, log
 from legato.recipes.loading import load_recipe
 from legato.store.packing import PathLike, Source
@@ -84,6 +84,8 @@ def _train_rank(request: Request, world: World) -> dict[str, Any]:
 def _run(setup: Setup, world: World) -> History:
     recipe, task, folder = setup.recipe, setup.task, setup.folder
     precision = Precision(cast(Name, setup.choices.precision), world.device)
+    if world.device.type == "cpu" and precision.name != "fp32":
+        bound_kernel_cache()
     with (
         closing(Updater(task, setup.terms, recipe.optimizer, precision, world, recipe.seed)) as updater,
         closing(
