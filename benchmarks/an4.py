@@ -14,7 +14,7 @@ from legato.decoding.error_rates import errors
 from legato.progress import clock
 
 RECIPES = "conformer-ctc-tiny", "conformer-transducer-tiny"
-MINUTES = 6, 60
+RECORDINGS = (6, False), (60, False), (60, True)  # minutes, and whether the speaker changes with every clip
 
 
 def learn(recipe: str, seed: int, out: Path) -> tuple[float, list[str]]:
@@ -30,12 +30,12 @@ def learn(recipe: str, seed: int, out: Path) -> tuple[float, list[str]]:
     return wer, [recipe, str(seed), *figures, summary["precision"]]
 
 
-def join_clips(store: legato.Store, minutes: int, path: Path) -> str:
-    """Write the clips end to end, shuffled anew as often as it takes, and return what is said."""
+def join_clips(store: legato.Store, minutes: int, shuffled: bool, path: Path) -> str:
+    """Write the clips end to end, as often as it takes, and return what is said."""
     random, texts = np.random.default_rng(0), []
     with soundfile.SoundFile(path, "w", store.sample_rate, 1) as file:
         for _ in range(round(minutes * 60 / store.seconds.sum())):
-            for position in random.permutation(len(store)):
+            for position in random.permutation(len(store)) if shuffled else range(len(store)):
                 file.write(store[position].audio())
                 texts.append(store[position].text)
     return " ".join(texts)
@@ -43,15 +43,15 @@ def join_clips(store: legato.Store, minutes: int, path: Path) -> str:
 
 def transcribe_long(models: dict[str, Path], folder: Path) -> None:
     store, rows = legato.pack(corpus("an4/test.jsonl"), folder / "test"), []
-    for minutes in MINUTES:
-        said = join_clips(store, minutes, folder / "long.flac")
+    for minutes, shuffled in RECORDINGS:
+        said = join_clips(store, minutes, shuffled, folder / "long.flac")
         for recipe, model in models.items():
             run = run_legato("transcribe", model, folder / "long.flac")
             edits, words = errors([said], [run.result["text"]])["wer"]
             alone = run_legato("evaluate", model, store.path).result["wer"]
             figures = f"{edits / words:.1%}", f"{alone:.1%}", clock(run.seconds), f"{run.peak_mb:,.0f}"
-            rows.append([recipe, str(minutes), *figures])
-    print_table(["Recipe", "Minutes", "WER as one file", "WER clip by clip", "Wall time", "Peak MB"], rows)
+            rows.append([recipe, f"{minutes} min" + ", shuffled" * shuffled, *figures])
+    print_table(["Recipe", "Recording", "WER as one file", "WER clip by clip", "Wall time", "Peak MB"], rows)
 
 
 def main() -> None:

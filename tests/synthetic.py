@@ -24,7 +24,7 @@ def tone(hertz, seconds, rate=RATE):
 
 
 def say(words, random):
-    before, after = (np.zeros(length) for length in random.integers(RATE // 10, RATE // 3, 2))
+    before, after = (np.zeros(length) for length in random.integers(RATE // 10, RATE * 2 // 3, 2))
     parts = [before]
     for word in words:
         parts += [tone(PITCHES[word], random.uniform(0.15, 0.3)), np.zeros(RATE // 10)]

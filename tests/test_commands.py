@@ -22,9 +22,9 @@ WORDS = [f"{key}={value}" for key, value in flatten(SMALL)]
 @pytest.fixture(scope="module", params=["ctc", "transducer"])
 def run(request, store, held_out, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
-    legato.train(
-        f"conformer-{request.param}-tiny", store, held_out, out=out, settings=SMALL | {"train.steps": 500}
-    )
+    # One mask could hide a whole tone.
+    settings = SMALL | {"train.steps": 500, "model.masks": {"time": 0, "frequency": 0}}
+    legato.train(f"conformer-{request.param}-tiny", store, held_out, out=out, settings=settings)
     return out
 
 

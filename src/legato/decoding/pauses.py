@@ -8,7 +8,8 @@ FRAMES_PER_SECOND = 100
 SHORTEST_LIMIT = 100  # frames; a model of single words still gets whole ones
 SLACK = 1.25  # a recording this much longer than the training clips is still taken whole
 LONG_PAUSE = 40  # frames; so long a pause often parts two speakers, who are better normalised apart
-MARGIN = 30  # frames of quiet kept around speech
+MARGIN = 60  # frames of quiet kept around speech
+CLICK, ALONE = 8, 10  # frames; a sound so short, so far from any other, does not end a pause
 QUIET = 0.3  # of the way from a piece's noise floor to its peak, in decibels
 STEADY_DB = 6.0  # audio whose level varies less than this is noise
 ZERO_DB = -95.0  # below the rounding noise of 16 bits: no microphone gives it
@@ -50,12 +51,13 @@ def _divide(levels: np.ndarray, start: int, stop: int, limit: int) -> Iterator[S
     floor, peak = _range(own)
     if peak - floor < STEADY_DB:
         return
-    loud = np.flatnonzero(own > floor + QUIET * (peak - floor))
-    first, last = max(0, loud[0] - MARGIN), min(len(own), loud[-1] + 1 + MARGIN)
+    loud = _speech(own)
+    first, last = loud[0], loud[-1] + 1
     if last - first <= limit and np.diff(loud).max(initial=0) <= LONG_PAUSE:
-        yield start + first, start + last
+        margin = min(MARGIN, (limit - (last - first)) // 2)
+        yield start + max(0, first - margin), min(stop, start + last + margin)
         return
-    cut = start + _best_cut(own, loud[0], loud[-1] + 1)
+    cut = start + _best_cut(own, first, last)
     yield from _divide(levels, start, cut, limit)
     yield from _divide(levels, cut, stop, limit)
 
@@ -65,11 +67,18 @@ def _range(levels: np.ndarray) -> tuple[float, float]:
     return (float(np.quantile(sounding, 0.1)), float(sounding.max())) if len(sounding) else (0.0, 0.0)
 
 
+def _speech(levels: np.ndarray) -> np.ndarray:
+    """The loud frames, without the clicks of lips and buttons, unless there is nothing else."""
+    floor, peak = _range(levels)
+    loud = np.flatnonzero(levels > floor + QUIET * (peak - floor))
+    runs = np.split(loud, np.flatnonzero(np.diff(loud) > ALONE) + 1)
+    return np.concatenate([run for run in runs if len(run) > CLICK] or runs)
+
+
 def _best_cut(levels: np.ndarray, start: int, stop: int) -> int:
     """The middle of the longest pause between `start` and `stop`, or of the span if it has none."""
-    floor, peak = _range(levels)
-    loud = start + np.flatnonzero(levels[start:stop] > floor + QUIET * (peak - floor))
-    edges = np.concatenate([[start - 1], loud, [stop]])
+    loud = _speech(levels)
+    edges = np.concatenate([[start - 1], loud[(loud >= start) & (loud < stop)], [stop]])
     gaps = np.diff(edges)
     if gaps.max() == 1:
         return (start + stop) // 2
