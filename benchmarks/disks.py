@@ -40,7 +40,9 @@ def measure(path: Path, disk: str, windowed: bool) -> list[str]:
     shards.read_bytes = nfs if disk == "NFS" else SpinningDisk()
     store = legato.Store(path)
     extents = store.extents(EXTENT_SECONDS) if windowed else None
-    plan = legato.Plan(store.seconds, batch_seconds=BATCH_SECONDS, extents=extents, window_seconds=WINDOW_HOURS * 3600)
+    plan = legato.Plan(
+        store.seconds, batch_seconds=BATCH_SECONDS, extents=extents, window_seconds=WINDOW_HOURS * 3600
+    )
     steps = range(plan.window(plan.window(0).stop * 2 + 1).stop if windowed else 20)
     feed = legato.Feed(store, plan, steps=steps)
     plan.update(0)

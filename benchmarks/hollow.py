@@ -34,14 +34,22 @@ def hollow_store(folder: Path, clips: int, table: str = "librispeech_train_clean
         with (folder / layout.shard_name(number, "pcm")).open("wb") as shard:
             shard.truncate(size)
     (folder / layout.REJECTED).touch()
-    header = {"kind": "store", "version": layout.VERSION, "storage": "pcm", "sample_rate": RATE, "clips": clips}
+    header = {
+        "kind": "store",
+        "version": layout.VERSION,
+        "storage": "pcm",
+        "sample_rate": RATE,
+        "clips": clips,
+    }
     header |= {"seconds": sum(sizes) / layout.SAMPLE_BYTES / RATE, "format": "nemo", "fingerprint": "0" * 16}
     header |= {"index_hash": layout.file_hash(folder / layout.INDEX), "shard_bytes": sizes}
     write_json(folder / layout.HEADER, header)
     return folder
 
 
-def _batch(positions: np.ndarray, texts: pa.Array, samples: np.ndarray, shards: list[np.ndarray]) -> pa.RecordBatch:
+def _batch(
+    positions: np.ndarray, texts: pa.Array, samples: np.ndarray, shards: list[np.ndarray]
+) -> pa.RecordBatch:
     columns = {
         "id": pa.array(positions).cast(pa.string()),
         "text": texts,

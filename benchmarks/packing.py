@@ -44,15 +44,27 @@ def main() -> None:
     once, rows = sorted(corpus("librispeech/train").rglob("*.flac")), []
     hours = sum(soundfile.info(file).duration for file in once) / 3600
     with scratch() as folder:
-        for repeats, storages in (options.repeats, ("pcm", "flac", "index")), (10 * options.repeats, ("pcm",)):
+        for repeats, storages in (
+            (options.repeats, ("pcm", "flac", "index")),
+            (10 * options.repeats, ("pcm",)),
+        ):
             files, manifest = once * repeats, folder / "manifest.jsonl"
-            manifest.write_text("".join(json.dumps({"audio_filepath": str(f), "text": "x"}) + "\n" for f in files))
+            manifest.write_text(
+                "".join(json.dumps({"audio_filepath": str(f), "text": "x"}) + "\n" for f in files)
+            )
             jobs = {"Bare decoder": (decode, files), **{f"Pack, {s}": (pack, manifest, s) for s in storages}}
-            rounds = [{name: in_fresh_process(*job) for name, job in jobs.items()} for _ in range(options.rounds)]
+            rounds = [
+                {name: in_fresh_process(*job) for name, job in jobs.items()} for _ in range(options.rounds)
+            ]
             for name in jobs:
                 speed, peak = (statistics.median(one[name][n] for one in rounds) for n in (0, 1))
                 ratio = statistics.median(one[name][0] / one["Bare decoder"][0] for one in rounds)
-                figures = f"{hours * repeats * 3600 / speed:.1f}", f"{speed:,.0f}", f"{ratio:.2f}", f"{peak:,.0f}"
+                figures = (
+                    f"{hours * repeats * 3600 / speed:.1f}",
+                    f"{speed:,.0f}",
+                    f"{ratio:.2f}",
+                    f"{peak:,.0f}",
+                )
                 rows.append([f"{hours * repeats:.1f}", name, *figures])
     print_table(["Hours", "Work", "Seconds", "Audio seconds per second", "Ratio", "Peak MB"], rows)
 

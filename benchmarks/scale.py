@@ -21,7 +21,9 @@ def measure(path: Path) -> list[str]:
     seconds = store.seconds
     opened = time.perf_counter()
     # Offsets alone give the texts' lengths, as they do for the tokens of a derived column.
-    tokens = np.concatenate([np.diff(np.frombuffer(c.buffers()[1], np.int32)) for c in store.column("text").chunks])
+    tokens = np.concatenate(
+        [np.diff(np.frombuffer(c.buffers()[1], np.int32)) for c in store.column("text").chunks]
+    )
     plan = make_plan(seconds, tokens, RANKS * SECONDS_PER_RANK, speeds=(0.9, 1.0, 1.1))
     plan.update(0)
     planned, peak = time.perf_counter(), memory_mb()
@@ -29,7 +31,13 @@ def measure(path: Path) -> list[str]:
     by_size = sorted(plan.epoch(0), key=lambda step: -len(plan.update(step)))
     steps = [min(_split_ms(plan, step) for _ in range(3)) for step in {*by_size[:3], *plan.epoch(0)[:STEPS]}]
     times = f"{opened - started:.2f}", f"{planned - opened:.1f}", f"{peak:,.0f}"
-    return [f"{len(store):,}", f"{seconds.sum() / 3600:,.0f}", *times, f"{statistics.median(steps):.1f}", f"{max(steps):.1f}"]
+    return [
+        f"{len(store):,}",
+        f"{seconds.sum() / 3600:,.0f}",
+        *times,
+        f"{statistics.median(steps):.1f}",
+        f"{max(steps):.1f}",
+    ]
 
 
 def _split_ms(plan: legato.Plan, step: int) -> float:
@@ -39,10 +47,15 @@ def _split_ms(plan: legato.Plan, step: int) -> float:
 
 
 def main() -> None:
-    announce(f"A large index: LibriSpeech's lengths, {RANKS} ranks of {SECONDS_PER_RANK} s, three speeds", "numpy")
+    announce(
+        f"A large index: LibriSpeech's lengths, {RANKS} ranks of {SECONDS_PER_RANK} s, three speeds", "numpy"
+    )
     with scratch() as folder:
         rows = [in_fresh_process(measure, hollow_store(folder / str(clips), clips)) for clips in SIZES]
-    print_table(["Clips", "Hours", "Open, s", "Plan an epoch, s", "Peak MB", "Median step, ms", "Slowest step, ms"], rows)
+    print_table(
+        ["Clips", "Hours", "Open, s", "Plan an epoch, s", "Peak MB", "Median step, ms", "Slowest step, ms"],
+        rows,
+    )
 
 
 if __name__ == "__main__":

@@ -44,7 +44,9 @@ def put_csv(path, rows, separator=","):
 def put_audio(folder, suffix=".wav"):
     folder.mkdir(parents=True, exist_ok=True)
     for name, samples in zip(NAMES, AUDIO, strict=True):
-        soundfile.write(folder / f"{name}{suffix}", samples, RATE, format="FLAC" if suffix != ".wav" else None)
+        soundfile.write(
+            folder / f"{name}{suffix}", samples, RATE, format="FLAC" if suffix != ".wav" else None
+        )
 
 
 def put_talk(folder):
@@ -135,8 +137,12 @@ def nemo(folder):
 
 @writes("nemo")
 def nemo_tarred(folder):
-    put_tar(folder / "audio_0.tar", [(f"_data_{n}.flac", encoded(a)) for n, a in zip(NAMES, AUDIO, strict=True)])
-    rows = [dumps(audio_filepath=f"_data_{name}.flac", shard_id=0, text=text, id=name) for name, _, text in CLIPS]
+    put_tar(
+        folder / "audio_0.tar", [(f"_data_{n}.flac", encoded(a)) for n, a in zip(NAMES, AUDIO, strict=True)]
+    )
+    rows = [
+        dumps(audio_filepath=f"_data_{name}.flac", shard_id=0, text=text, id=name) for name, _, text in CLIPS
+    ]
     return put(folder / "tarred_audio_manifest.json", rows)
 
 
@@ -147,7 +153,15 @@ def recording():
 
 def supervisions(shift=0.0):
     return [
-        {"id": n, "recording_id": "talk", "start": start - shift, "duration": s, "channel": 1, "text": t, "speaker": "anna"}
+        {
+            "id": n,
+            "recording_id": "talk",
+            "start": start - shift,
+            "duration": s,
+            "channel": 1,
+            "text": t,
+            "speaker": "anna",
+        }
         for (n, s, t), start in zip(CLIPS, STARTS, strict=False)
     ]
 
@@ -173,7 +187,10 @@ def kaldi(folder):
     put_talk(folder)
     put(folder / "wav.scp", ["talk sox talk.wav -t wav - remix 2 |"])
     ends = [*STARTS[1:-1], -1]
-    put(folder / "segments", reversed([f"{n} talk {a} {b}" for n, a, b in zip(NAMES, STARTS, ends, strict=False)]))
+    put(
+        folder / "segments",
+        reversed([f"{n} talk {a} {b}" for n, a, b in zip(NAMES, STARTS, ends, strict=False)]),
+    )
     put(folder / "utt2spk", [f"{name} anna" for name in NAMES])
     return put(folder / "text", [f"{name} {text}" for name, _, text in CLIPS])
 
@@ -182,7 +199,13 @@ def kaldi(folder):
 def common_voice(folder):
     put_audio(folder / "clips", ".mp3")
     rows = [f"anna\t{name}.mp3\ta1b2\t{text}\t\t2\t0\t\t" for name, _, text in CLIPS]
-    return put(folder / "train.tsv", ["client_id\tpath\tsentence_id\tsentence\tsentence_domain\tup_votes\tdown_votes\tage\tsegment", *rows])
+    return put(
+        folder / "train.tsv",
+        [
+            "client_id\tpath\tsentence_id\tsentence\tsentence_domain\tup_votes\tdown_votes\tage\tsegment",
+            *rows,
+        ],
+    )
 
 
 @writes("common-voice")
@@ -196,7 +219,10 @@ def common_voice_1(folder):
 def spontaneous(folder):
     put_audio(folder / "audios", ".mp3")
     rows = [f"anna\t{name}.mp3\t{seconds * 1000}\tWhy?\t{text}\ttrain" for name, seconds, text in CLIPS]
-    return put(folder / "ss-corpus-en.tsv", ["client_id\taudio_file\tduration_ms\tprompt\ttranscription\tsplit", *rows])
+    return put(
+        folder / "ss-corpus-en.tsv",
+        ["client_id\taudio_file\tduration_ms\tprompt\ttranscription\tsplit", *rows],
+    )
 
 
 @writes("librispeech")
@@ -231,7 +257,10 @@ def parquet_arrays(folder):
 
 @writes("webdataset")
 def webdataset(folder):
-    pairs = [[(f"en/{n}.flac", encoded(a)), (f"en/{n}.txt", t.encode())] for n, a, t in zip(NAMES, AUDIO, TEXTS, strict=True)]
+    pairs = [
+        [(f"en/{n}.flac", encoded(a)), (f"en/{n}.txt", t.encode())]
+        for n, a, t in zip(NAMES, AUDIO, TEXTS, strict=True)
+    ]
     return put_tar(folder / "s-000.tar", [member for pair in pairs for member in pair])
 
 

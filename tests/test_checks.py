@@ -31,7 +31,9 @@ FAULTS = [
 def faulty(manifest, tmp_path_factory):
     """The tone corpus with one clip for each fault at its end, and the keys under which they are faults."""
     folder = tmp_path_factory.mktemp("faulty")
-    rows = [row | {"audio_filepath": str(manifest.parent / row["audio_filepath"])} for row in read_lines(manifest)]
+    rows = [
+        row | {"audio_filepath": str(manifest.parent / row["audio_filepath"])} for row in read_lines(manifest)
+    ]
     for number, (_, _, samples, text, more) in enumerate(FAULTS):
         soundfile.write(folder / f"bad{number}.wav", samples, RATE)
         rows.append({"audio_filepath": f"bad{number}.wav", "text": text, **more})
@@ -49,16 +51,23 @@ def test_inspect_finds_each_fault_and_no_other(faulty, cli):
     assert result["unknown_symbols"][0] == {"symbol": "ö", "count": 2, "example": "dö rö!", "id": "bad2"}
     assert [sum(bins["counts"]) for bins in result["histograms"].values()] == [50, 50]
     shown = cli(*command).out
-    assert all(words in shown for words in ("█", "clip0", "lacks 'ö' (2)", "14.0% of the clips", "would stop"))
+    assert all(
+        words in shown for words in ("█", "clip0", "lacks 'ö' (2)", "14.0% of the clips", "would stop")
+    )
 
 
 def test_train_stops_when_too_much_would_go_and_lists_the_rest(faulty, tmp_path):
     path, keys = faulty
-    with pytest.raises(LegatoError, match=r"7 clips \(14.0%\) cannot be used.*lacks 'ö'.*check.most_lost=0.15"):
+    with pytest.raises(
+        LegatoError, match=r"7 clips \(14.0%\) cannot be used.*lacks 'ö'.*check.most_lost=0.15"
+    ):
         legato.train(RECIPE, path, out=tmp_path / "run", settings=SMALL | keys)
     assert not (tmp_path / "run").exists()
     legato.train(RECIPE, path, out=tmp_path / "run", settings=SMALL | keys | {"check.most_lost": 0.15})
-    assert [len(read_lines(tmp_path / "run" / name)) for name in ("set_aside.jsonl", "suspect.jsonl")] == [7, 3]
+    assert [len(read_lines(tmp_path / "run" / name)) for name in ("set_aside.jsonl", "suspect.jsonl")] == [
+        7,
+        3,
+    ]
 
 
 def test_clips_that_packing_rejected_count_towards_the_limit(manifest, tmp_path):
@@ -80,7 +89,9 @@ def test_the_alphabet_beside_a_corpus_is_checked_and_trained_with(tmp_path, cli)
     path = WRITERS["coqui_stt"][1](tmp_path)
     put(tmp_path / "alphabet.txt", ["# a comment", *" abcdefghijklmnopqrstuvwxyz',;\"07", "\\#"])
     assert json.loads(cli("inspect", path, "--json").out)["unknown_symbols"][0]["symbol"] == "é"
-    legato.train("conformer-transducer-tiny", path, out=tmp_path / "run", settings=SMALL | {"check.most_lost": 1})
+    legato.train(
+        "conformer-transducer-tiny", path, out=tmp_path / "run", settings=SMALL | {"check.most_lost": 1}
+    )
     tokenizer = legato.load(tmp_path / "run").task.tokenizer
     assert (tokenizer.size, tokenizer.encode("A b#")) == (35, [2, 1, 3, 34])
 

@@ -10,7 +10,19 @@ import pytest
 import soundfile
 import soxr
 import yaml
-from formats import AUDIO, CLIPS, NAMES, TEXTS, WRITERS, dumps, put, put_audio, put_talk, recording, supervisions
+from formats import (
+    AUDIO,
+    CLIPS,
+    NAMES,
+    TEXTS,
+    WRITERS,
+    dumps,
+    put,
+    put_audio,
+    put_talk,
+    recording,
+    supervisions,
+)
 from synthetic import RATE
 
 import legato
@@ -119,7 +131,9 @@ def test_a_brace_pattern_names_shards(tmp_path):
 def test_lhotse_in_yaml_keeps_numbers_as_text(tmp_path):
     put_talk(tmp_path)
     cut = {"id": "c", "start": 0, "duration": 6, "supervisions": supervisions(), "recording": recording()}
-    assert_the_clips(open_source(put(tmp_path / "cuts.yaml", [yaml.safe_dump([cut]).replace("'007'", "007")])))
+    assert_the_clips(
+        open_source(put(tmp_path / "cuts.yaml", [yaml.safe_dump([cut]).replace("'007'", "007")]))
+    )
 
 
 def test_lhotse_times_follow_a_change_of_speed_and_what_it_cannot_read_is_listed(tmp_path):
@@ -128,11 +142,18 @@ def test_lhotse_times_follow_a_change_of_speed_and_what_it_cannot_read_is_listed
     echoed = recording() | {"transforms": [{"name": "ReverbWithImpulseResponse", "kwargs": {}}]}
     cut = {"id": "c", "start": 1.0, "supervisions": [supervisions()[1] | {"start": 0, "duration": 2.0}]}
     cuts = [cut | {"recording": faster}, cut | {"recording": echoed}, cut, cut | {"supervisions": []}]
-    store = open_source(put(tmp_path / "cuts.jsonl", map(json.dumps, [*cuts, {"type": "MixedCut", "tracks": []}])))
+    store = open_source(
+        put(tmp_path / "cuts.jsonl", map(json.dumps, [*cuts, {"type": "MixedCut", "tracks": []}]))
+    )
     expected = soxr.resample(AUDIO[1] / 32768, RATE * 1.25, RATE)
     np.testing.assert_allclose(store[0].audio()[300:-300], expected[300:-300], atol=1e-3)
     unsupported = "Lhotse feature is not supported"
-    assert [row["reason"] for row in store.rejected()] == [unsupported, "no audio is listed", "no transcript", unsupported]
+    assert [row["reason"] for row in store.rejected()] == [
+        unsupported,
+        "no audio is listed",
+        "no transcript",
+        unsupported,
+    ]
 
 
 def test_kaldi_lists_what_lacks_a_partner_and_reads_wave_archives(tmp_path):
@@ -142,14 +163,23 @@ def test_kaldi_lists_what_lacks_a_partner_and_reads_wave_archives(tmp_path):
     put(tmp_path / "text", ["u0 hello", "u2 lost"])
     store = open_source(tmp_path)
     np.testing.assert_array_equal(store.read([0])[0], AUDIO[0])
-    assert [(row["reason"], row["line"]) for row in store.rejected()] == [("no audio is listed", 2), ("no transcript", 2)]
+    assert [(row["reason"], row["line"]) for row in store.rejected()] == [
+        ("no audio is listed", 2),
+        ("no transcript", 2),
+    ]
 
 
 def test_a_recording_is_decoded_once_however_its_segments_are_scattered(tmp_path, monkeypatch):
     put_audio(tmp_path)
-    rows = [dumps(audio_filepath=f"{name}.wav", offset=n / 100, duration=0.1, text=f"{n}") for n in range(50) for name in NAMES]
+    rows = [
+        dumps(audio_filepath=f"{name}.wav", offset=n / 100, duration=0.1, text=f"{n}")
+        for n in range(50)
+        for name in NAMES
+    ]
     opened, real = [], soundfile.SoundFile.buffer_read_into
-    monkeypatch.setattr(soundfile.SoundFile, "buffer_read_into", lambda *given: opened.append(1) or real(*given))
+    monkeypatch.setattr(
+        soundfile.SoundFile, "buffer_read_into", lambda *given: opened.append(1) or real(*given)
+    )
     monkeypatch.setattr("legato.store.index.BATCH", 7)
     store = open_source(put(tmp_path / "m.jsonl", rows))
     assert len(opened) == len(NAMES)
@@ -159,7 +189,11 @@ def test_a_recording_is_decoded_once_however_its_segments_are_scattered(tmp_path
 
 @pytest.mark.parametrize(
     ("source", "format", "clips"),
-    [("ljspeech", "ljspeech", 64), ("hf_parquet", "parquet", 8), ("common_voice_tw#train", "common-voice", None)],
+    [
+        ("ljspeech", "ljspeech", 64),
+        ("hf_parquet", "parquet", 8),
+        ("common_voice_tw#train", "common-voice", None),
+    ],
 )
 def test_real_corpora_read_without_a_problem(corpora, source, format, clips):
     store = open_source(f"{corpora}/{source}")

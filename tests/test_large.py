@@ -28,7 +28,9 @@ def test_a_windowed_epoch_uses_every_clip_once_and_keeps_extents_together(count,
 
 def test_windows_hold_other_extents_in_each_epoch():
     plan = legato.Plan(np.ones(1000), batch_seconds=10, extents=np.arange(1000) // 10, window_seconds=100)
-    first, second = ({clip // 10 for step in plan.window(start) for clip in plan.update(step)} for start in (0, 100))
+    first, second = (
+        {clip // 10 for step in plan.window(start) for clip in plan.update(step)} for start in (0, 100)
+    )
     assert len(first & second) < 5
 
 
@@ -39,7 +41,9 @@ def test_hundreds_of_ranks_all_get_work_that_fits(ranks, count):
     plan = legato.Plan(seconds, tokens, batch_seconds=1e9)
     for fits, most in (None, count), (lambda clips, *_: clips <= 5, 5):
         shares = plan.split(0, ranks, fits=fits)
-        assert sorted(clip for share in shares for batch in share for clip in batch.clips) == list(range(count))
+        assert sorted(clip for share in shares for batch in share for clip in batch.clips) == list(
+            range(count)
+        )
         assert len(shares) == ranks
         assert all(share and all(len(batch.clips) <= most for batch in share) for share in shares)
         slowest = max(sum(typical_time(*batch.shape) for batch in share) for share in shares)
@@ -113,7 +117,11 @@ def test_a_room_is_a_convolution_that_keeps_time_and_power(store, sounds):
 
 def test_surroundings_depend_on_the_epoch_and_not_on_the_batch(store, sounds):
     both = legato.Surroundings(*(open_source(sounds / kind) for kind in ("noise", "rooms")))
-    together, alone, later = heard(store, both), heard(store, both, fits=lambda *_: False), heard(store, both, 1)
+    together, alone, later = (
+        heard(store, both),
+        heard(store, both, fits=lambda *_: False),
+        heard(store, both, 1),
+    )
     assert all(np.allclose(together[clip], alone[clip], atol=1e-5) for clip in together)
     assert sum(np.allclose(together[clip], later[clip], atol=1e-5) for clip in together) < 15
     plan = legato.Plan(store.seconds, batch_seconds=20)
@@ -124,6 +132,13 @@ def test_a_run_with_everything_resumes_exactly(store, held_out, sounds, tmp_path
     settings = SMALL | {"schedule": {"name": "constant", "warmup": 0}, "data.window_hours": 0.005}
     settings |= {f"augment.{kind}.source": str(sounds / kind) for kind in ("noise", "rooms")}
     for name, steps in ("whole", 16), ("broken", 5), ("broken", 16):
-        legato.train("conformer-ctc-tiny", [store, held_out], out=tmp_path / name, settings=settings | {"train.steps": steps})
-    torch.testing.assert_close(*(last_weights(tmp_path / name) for name in ("whole", "broken")), rtol=0, atol=0)
+        legato.train(
+            "conformer-ctc-tiny",
+            [store, held_out],
+            out=tmp_path / name,
+            settings=settings | {"train.steps": steps},
+        )
+    torch.testing.assert_close(
+        *(last_weights(tmp_path / name) for name in ("whole", "broken")), rtol=0, atol=0
+    )
     assert read_lines(tmp_path / "whole" / "metrics.jsonl")[-1]["step"] == 16

@@ -56,7 +56,10 @@ def test_ranks_under_torchrun_pack_the_same_store(manifest, store, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     command = [*torchrun, "-m", "legato", "pack", manifest, "--out", tmp_path / "s", "--json"]
-    assert json.loads(subprocess.run(command, capture_output=True, check=True, timeout=100).stdout)["clips"] == 40
+    assert (
+        json.loads(subprocess.run(command, capture_output=True, check=True, timeout=100).stdout)["clips"]
+        == 40
+    )
     assert_same(legato.Store(tmp_path / "s"), store)
 
 
@@ -125,10 +128,14 @@ def test_the_cache_is_listed_and_pruned_around_what_is_in_use(manifest, held_out
     in_use, idle = open_source(manifest), open_source(held_out).path
     (tmp_path / "stores" / "mine").mkdir()
     listed = json.loads(cli("cache", "--json").out)["entries"]
-    assert sorted(entry["source"] for entry in listed) == sorted(f"{m} at 16000 Hz" for m in (manifest, held_out))
+    assert sorted(entry["source"] for entry in listed) == sorted(
+        f"{m} at 16000 Hz" for m in (manifest, held_out)
+    )
     assert json.loads(cli("cache", "prune", "--json").out)["removed"] == []
     os.utime(idle, (0, 0))
     assert "Would free" in cli("cache", "prune", "--dry-run").out
-    assert [entry["path"] for entry in json.loads(cli("cache", "prune", "--json").out)["removed"]] == [str(idle)]
+    assert [entry["path"] for entry in json.loads(cli("cache", "prune", "--json").out)["removed"]] == [
+        str(idle)
+    ]
     assert "in use" in cli("cache", "prune", "--all").out
     assert set((tmp_path / "stores").iterdir()) == {in_use.path, tmp_path / "stores" / "mine"}

@@ -59,7 +59,12 @@ def test_a_command_that_fails_is_reported_in_its_own_words(tmp_path):
 def test_commands_that_only_decode_are_understood(tmp_path, command, channels, rate):
     (row,) = detect(Corpus(kaldi(tmp_path, command)))[0].rows(skim=False)
     audio = row.audio
-    assert (audio.path, audio.command, audio.channels, audio.through_rate) == (tmp_path / "u0.wav", None, channels, rate)
+    assert (audio.path, audio.command, audio.channels, audio.through_rate) == (
+        tmp_path / "u0.wav",
+        None,
+        channels,
+        rate,
+    )
 
 
 @pytest.mark.parametrize(
@@ -102,13 +107,18 @@ def test_input_beyond_the_limits_is_refused(tmp_path, monkeypatch):
         open_source(put(tmp_path / "long.jsonl", [good, "x" * (limits.LINE + 1)]))
     with pytest.raises(LegatoError, match="nested deeper"):
         open_source(put(tmp_path / "deep.json", ["[" * 10**5 + good]))
-    assert "nested deeper" in open_source(put(tmp_path / "d.jsonl", [good, '{"a":' * 10**5])).rejected()[0]["detail"]
+    assert (
+        "nested deeper"
+        in open_source(put(tmp_path / "d.jsonl", [good, '{"a":' * 10**5])).rejected()[0]["detail"]
+    )
     monkeypatch.setattr(limits, "EXPANSION_FLOOR", 2**20)
     (tmp_path / "big.jsonl.gz").write_bytes(gzip.compress(good.encode() + b"\n" * 2**22))
     with pytest.raises(LegatoError, match="decompresses to more"):
         open_source(tmp_path / "big.jsonl.gz")
     monkeypatch.setattr(limits, "CLIP_SECONDS", 2)
-    assert [row["reason"] for row in open_source(WRITERS["nemo"][1](tmp_path)).rejected()] == ["clip is too long"]
+    assert [row["reason"] for row in open_source(WRITERS["nemo"][1](tmp_path)).rejected()] == [
+        "clip is too long"
+    ]
 
 
 @pytest.mark.parametrize("suffix", ["wav", "flac", "ogg", "mp3", "nist", "aiff"])
@@ -132,11 +142,29 @@ def test_control_characters_do_not_reach_the_terminal(tmp_path, cli):
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
-    paths = [write(tmp_path_factory.mktemp(name)) for name, (_, write) in WRITERS.items() if name != "sidecars"]
+    paths = [
+        write(tmp_path_factory.mktemp(name)) for name, (_, write) in WRITERS.items() if name != "sidecars"
+    ]
     return [(path, path.read_bytes()) for path in paths]
 
 
-SPLINTERS = [b'"', b"\t", b"|", b",", b"\n", b"\0", b"\xff", b"{", b"[", b"]", b"null", b"-1", b"1e999", b" ", b""]
+SPLINTERS = [
+    b'"',
+    b"\t",
+    b"|",
+    b",",
+    b"\n",
+    b"\0",
+    b"\xff",
+    b"{",
+    b"[",
+    b"]",
+    b"null",
+    b"-1",
+    b"1e999",
+    b" ",
+    b"",
+]
 
 
 @settings(max_examples=600)
@@ -145,7 +173,11 @@ def test_a_damaged_file_gives_rows_or_a_message(samples, data):
     path, content = data.draw(st.sampled_from(samples))
     for _ in range(data.draw(st.integers(1, 3))):
         start = data.draw(st.integers(0, len(content)))
-        content = content[:start] + data.draw(st.sampled_from(SPLINTERS)) + content[start + data.draw(st.integers(0, 30)) :]
+        content = (
+            content[:start]
+            + data.draw(st.sampled_from(SPLINTERS))
+            + content[start + data.draw(st.integers(0, 30)) :]
+        )
     path.write_bytes(content)
     with suppress(LegatoError):
         rows = [row for part in detect(Corpus(path)) for row in part.rows(skim=False)]

@@ -45,7 +45,10 @@ def texts(rows):
         ("path,text,speaker\nu0.wav,well, no,anna\nu1.wav,b,anna", ["<row has too many cells>", "b"]),
         ("path,duration,text\nu0.wav,1,25,a\nu1.wav,2,b", ["<row has too many cells>", "b"]),
         ('client_id\tpath\tsentence\tage\nx\tu0\t"Stop\t\nx\tu1\t"""Go,"" he"\t', ['"Stop', '"Go," he']),
-        ('u0|"Yes."|"Yes."\nu1.wav|It cost $5, "he|It cost five, "he\nu2|raw|', ['"Yes."', 'It cost five, "he', "raw"]),
+        (
+            'u0|"Yes."|"Yes."\nu1.wav|It cost $5, "he|It cost five, "he\nu2|raw|',
+            ['"Yes."', 'It cost five, "he', "raw"],
+        ),
         ("u0|one two|anna\nu1|three four|anna\nu2|five six|bo", ["one two", "three four", "five six"]),
         ("u0|0|สวัสดีครับ\nu1|1|ขอบคุณมาก", ["สวัสดีครับ", "ขอบคุณมาก"]),
         ("u0|a\nu1|b|c\nu2|d\nu3|e", ["a", "<row has too many cells>", "d", "e"]),

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from legato.api.budget import fits_within, memory_budget
 from legato.api.run_folder import RECIPE
 from legato.corpus.audio import resample, stream
+from legato.corpus.source import PathLike
 from legato.decoding.pauses import pieces
 from legato.distributed.devices import device_for, share_of_cores
 from legato.distributed.world import World
@@ -20,7 +21,6 @@ from legato.files import read_versioned, write_json
 from legato.models.recognition import RecognitionTask
 from legato.progress import Bar
 from legato.recipes.loading import load_recipe
-from legato.corpus.source import PathLike
 from legato.store.packing import Source, open_source
 from legato.text.files import saved_tokenizer
 from legato.training.checkpoints import WEIGHTS, load_weights

@@ -17,7 +17,16 @@ from legato.recipes.schema import Recipe
 VERSION = 1
 HEADER, RECIPE, LOCK = "run.json", "recipe.yaml", ".lock"
 # A resumed run may change these. Noises may have moved; their fingerprint decides.
-FREE_KEYS = ("train.", "log.", "checkpoint.", "valid.", "batch.memory_gb", "check.most_lost", "augment.noise.source", "augment.rooms.source")
+FREE_KEYS = (
+    "train.",
+    "log.",
+    "checkpoint.",
+    "valid.",
+    "batch.memory_gb",
+    "check.most_lost",
+    "augment.noise.source",
+    "augment.rooms.source",
+)
 BYSTANDERS = (".log", ".out", ".err", PARTIAL)  # a shell or Slurm may have opened its log here already
 
 

@@ -37,6 +37,16 @@ def check(task: Task, clips: Mix, recipe: Recipe, valid: Mix | None = None) -> C
 def _limits(task: Task, seconds: np.ndarray, tokens: np.ndarray) -> list[Fault]:
     longest, most = task.longest_seconds, task.most_tokens
     return [
-        Fault("longer than the model's limit", seconds > longest, True, lambda n: f"{seconds[n]:.1f} s, over {longest:g}"),
-        Fault("more tokens than the model's limit", tokens > most, True, lambda n: f"{tokens[n]:,}, over {most:g}"),
+        Fault(
+            "longer than the model's limit",
+            seconds > longest,
+            True,
+            lambda n: f"{seconds[n]:.1f} s, over {longest:g}",
+        ),
+        Fault(
+            "more tokens than the model's limit",
+            tokens > most,
+            True,
+            lambda n: f"{tokens[n]:,}, over {most:g}",
+        ),
     ]

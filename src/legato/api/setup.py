@@ -15,17 +15,17 @@ from legato.api.model import find_model, write_header
 from legato.api.run_folder import Choices, Identity, RunFolder
 from legato.api.screening import check
 from legato.batching import plan as planning
+from legato.batching.noise import Surroundings
 from legato.distributed.world import World
+from legato.errors import LegatoError
 from legato.files import atomic, fingerprint
 from legato.models.recognition import RecognitionTask
 from legato.progress import log
 from legato.recipes.schema import Recipe
-from legato.store.packing import Source, open_source
 from legato.store.mix import Mix
+from legato.store.packing import Source, open_source
 from legato.store.reader import Store
 from legato.store.screening import KEPT, SET_ASIDE, Screening
-from legato.errors import LegatoError
-from legato.batching.noise import Surroundings
 from legato.task import Task
 from legato.text.files import saved_tokenizer
 from legato.training.checkpoints import WEIGHTS, load_weights
@@ -65,12 +65,16 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     folder.check_recipe(recipe)
     rate = model_of(recipe).features.sample_rate if request.task is None else request.task.sample_rate
     if (weights := recipe.data.weights) is not None and len(weights) != len(request.train):
-        raise LegatoError(f"data.weights has {len(weights)} values for {len(request.train)} --train. Match them.")
+        raise LegatoError(
+            f"data.weights has {len(weights)} values for {len(request.train)} --train. Match them."
+        )
     train = Mix([open_source(source, rate) for source in request.train])
     valid = None if request.valid is None else open_source(request.valid, rate)
     task, surroundings = _task(request, folder, train).to(world.device), _surroundings(recipe, rate)
     around = [store.fingerprint for store in surroundings.stores] if surroundings else []
-    identity = Identity(_shapes(task), train.fingerprint, valid.fingerprint if valid else None, planning.VERSION, around)
+    identity = Identity(
+        _shapes(task), train.fingerprint, valid.fingerprint if valid else None, planning.VERSION, around
+    )
     folder.check_identity(identity)
     checked = check(task, train, recipe, None if valid is None else Mix(valid))
     checked.screening.require(recipe.check.most_lost)

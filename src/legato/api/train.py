@@ -14,6 +14,7 @@ from legato.api.budget import fits_within
 from legato.api.setup import Request, Setup, set_up
 from legato.api.summary import announce, summarise
 from legato.batching.feed import Feed
+from legato.corpus.source import PathLike
 from legato.distributed.devices import share_of_cores
 from legato.distributed.launch import launch
 from legato.distributed.world import World
@@ -22,7 +23,6 @@ from legato.files import full_disk, write_json
 from legato.machine import bound_kernel_cache, keep_freed_memory
 from legato.progress import Bar, log
 from legato.recipes.loading import load_recipe
-from legato.corpus.source import PathLike
 from legato.store.packing import Source
 from legato.task import Task
 from legato.trace.recorder import Recorder

@@ -66,7 +66,9 @@ class _Staged:
 
 def derive_columns(clips: Store | Mix, columns: Mapping[str, Column]) -> dict[str, Ragged]:
     return {
-        name: Ragged.join([derive(store, name, column.settings, column.compute) for store in Mix(clips).stores])
+        name: Ragged.join(
+            [derive(store, name, column.settings, column.compute) for store in Mix(clips).stores]
+        )
         for name, column in columns.items()
     }
 
@@ -96,7 +98,9 @@ class Feed:
     ) -> None:
         self.store, self.plan, self._surroundings = Mix(store), plan, surroundings
         if len(plan.seconds) != len(self.store):
-            raise LegatoError(f"The plan has {len(plan.seconds):,} clips and the store has {len(self.store):,}.")
+            raise LegatoError(
+                f"The plan has {len(plan.seconds):,} clips and the store has {len(self.store):,}."
+            )
         if surroundings is not None:
             Mix([*self.store.stores, *surroundings.stores])  # it refuses another sample rate
         if not 0 <= rank < ranks:
@@ -156,7 +160,9 @@ class Feed:
         if self._device.type == "cpu":
             return _Staged(planned, ids, texts, samples, numbers, numbers, columns, around, None)
         (pcm, moved, *rest), arrived = self._send([_pad(samples, pinned), numbers, *columns, *around])
-        return _Staged(planned, ids, texts, pcm, moved, numbers, rest[: len(columns)], rest[len(columns) :], arrived)
+        return _Staged(
+            planned, ids, texts, pcm, moved, numbers, rest[: len(columns)], rest[len(columns) :], arrived
+        )
 
     def _send(self, tensors: list[Tensor]) -> tuple[list[Tensor], torch.cuda.Event | None]:
         if self._stream is None:

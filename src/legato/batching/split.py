@@ -34,7 +34,15 @@ def split(
     sizes = range(1, ranks // FEWEST_TEAMS + 1) if len(seconds) >= 2 * ranks else []
     team = max((size for size in sizes if ranks % size == 0), default=1)
     starts = np.arange(0, len(seconds), team)
-    rows = [_Row(*(np.maximum.reduceat(x[order], starts) for x in (seconds, tokens)), time, fits) for order in orders]
+    rows = [
+        _Row(
+            np.maximum.reduceat(seconds[order], starts),
+            np.maximum.reduceat(tokens[order], starts),
+            time,
+            fits,
+        )
+        for order in orders
+    ]
     options = [(*row.deal(ranks // team), order) for row, order in zip(rows, orders, strict=True)]
     _, shares, order = min(options, key=lambda option: option[0])
     dealt = (
@@ -46,8 +54,12 @@ def split(
 
 
 def order_by(keys: np.ndarray) -> np.ndarray:
-    """A stable order of whole numbers from 0 to 2**38. Sorting values is far faster than sorting positions."""
-    return np.sort(keys << 24 | np.arange(len(keys))) & (2**24 - 1) if len(keys) < 2**24 else keys.argsort(stable=True)
+    """A stable order of whole numbers from 0 to 2**38. Values sort far faster than positions do."""
+    return (
+        np.sort(keys << 24 | np.arange(len(keys))) & (2**24 - 1)
+        if len(keys) < 2**24
+        else keys.argsort(stable=True)
+    )
 
 
 def _none_idle(shares: list[list[np.ndarray]]) -> list[list[np.ndarray]]:
@@ -109,7 +121,9 @@ class _Row:
         """A piece is about as long as the one before, so the search starts there, in growing strides."""
         good, bad, stride = 1, len(self._seconds) - start + 1, 1
         while bad - good > 1:
-            size = guess if good < guess < bad else (good + bad) // 2 if stride > 1 else min(bad - 1, good + 1)
+            size = (
+                guess if good < guess < bad else (good + bad) // 2 if stride > 1 else min(bad - 1, good + 1)
+            )
             if self._allowed((start, start + size), limit):
                 good, guess = size, size + stride
             else:

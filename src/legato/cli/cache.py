@@ -39,9 +39,12 @@ def list_entries(as_json: AsJson = False) -> None:
 @app.command()
 def prune(
     days: Annotated[
-        float | None, typer.Option("--older-than", metavar="DAYS", min=0, help="Unused for so long; 30 by default.")
+        float | None,
+        typer.Option("--older-than", metavar="DAYS", min=0, help="Unused for so long; 30 by default."),
     ] = None,
-    max_gb: Annotated[float | None, typer.Option(metavar="GB", min=0, help="Remove the idlest down to this size.")] = None,
+    max_gb: Annotated[
+        float | None, typer.Option(metavar="GB", min=0, help="Remove the idlest down to this size.")
+    ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Remove all that is not in use.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
     as_json: AsJson = False,
@@ -72,4 +75,8 @@ def _print(entries: list["Entry"]) -> None:
 
     for entry in entries:
         what = f"{amount(entry.seconds)} of {entry.source}" if entry.source else entry.path.name
-        print(printable(f"{entry.kind:<10} {entry.bytes / 1e6:>10,.1f} MB  idle {entry.idle_days:5.1f} days  {what}"))
+        print(
+            printable(
+                f"{entry.kind:<10} {entry.bytes / 1e6:>10,.1f} MB  idle {entry.idle_days:5.1f} days  {what}"
+            )
+        )

@@ -42,14 +42,22 @@ def _histogram(title: str, edges: list[float], counts: list[int]) -> list[str]:
     labels = [f"{low:g} to {round(high, 1):g}" for low, high in pairwise(edges)]
     bars = [block * -(-count * BAR // max(counts)) for count in counts]
     width = max(map(len, labels))
-    return [title, *(f"{label:>{width}} {bar} {count:,}" for label, bar, count in zip(labels, bars, counts, strict=True))]
+    return [
+        title,
+        *(
+            f"{label:>{width}} {bar} {count:,}"
+            for label, bar, count in zip(labels, bars, counts, strict=True)
+        ),
+    ]
 
 
 def _preview(store: Store) -> None:
     """From all over the corpus: faults often start in the middle of a file."""
     clips = [store[n] for n in sorted({n * (len(store) - 1) // (PREVIEWED - 1) for n in range(PREVIEWED)})]
     rows = [("Id", "Seconds", "Speaker", "Text")]
-    rows += [(_cut(c.id, 32), f"{c.seconds:.2f}", _cut(c.speaker or "-", 12), _cut(c.text, TEXT)) for c in clips]
+    rows += [
+        (_cut(c.id, 32), f"{c.seconds:.2f}", _cut(c.speaker or "-", 12), _cut(c.text, TEXT)) for c in clips
+    ]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(set_cell_size(cell, width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -68,11 +76,16 @@ def _problems(result: dict[str, Any], most_lost: float | None) -> None:
     for (reason, action), problems in groups.items():
         print(printable(f"  {reason} ({len(problems):,}, {action})"))
         for problem in problems[:EXAMPLES]:
-            print(printable(f"    {problem['file']}, line {problem['line']}: {problem['detail']}".rstrip(": ")))
+            print(
+                printable(f"    {problem['file']}, line {problem['line']}: {problem['detail']}".rstrip(": "))
+            )
         if len(problems) > EXAMPLES:
             print("    ... (--json lists all)")
     for row in result["unknown_symbols"][:UNKNOWN_SHOWN]:
-        print(f"  The vocabulary lacks {row['symbol']!r} ({row['count']:,}), as in: {_cut(row['example'], TEXT)}")
+        print(f"  The vocabulary lacks {row['symbol']!r} ({row['count']:,}): {_cut(row['example'], TEXT)}")
     if most_lost is not None and result["lost"]:
         verdict = "stop" if result["lost"] > most_lost else "go on without them"
-        print(f"{result['lost']:.1%} of the clips cannot be used. `train` would {verdict} (check.most_lost={most_lost:g}).")
+        print(
+            f"{result['lost']:.1%} of the clips cannot be used. "
+            f"`train` would {verdict} (check.most_lost={most_lost:g})."
+        )

@@ -16,9 +16,15 @@ if TYPE_CHECKING:
 
 def inspect(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys.")] = None,
-    recipe: Annotated[str | None, typer.Option(metavar="R", help="Also find the clips it cannot learn from.")] = None,
-    valid: Annotated[str | None, typer.Option(metavar="SOURCE", help="Also find the clips that are in both.")] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys.")
+    ] = None,
+    recipe: Annotated[
+        str | None, typer.Option(metavar="R", help="Also find the clips it cannot learn from.")
+    ] = None,
+    valid: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="Also find the clips that are in both.")
+    ] = None,
     rows: Annotated[bool, typer.Option("--rows", help="Print a JSON line for each clip.")] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Read all of a store, to find damage.")] = False,
     format: reading.Format = None,
@@ -52,7 +58,9 @@ def inspect(
 def _recipe(name: str | None, overrides: list[str]) -> tuple["Recipe | None", int | None]:
     if name is None:
         if overrides:
-            raise LegatoError(f"`inspect` takes one source, and keys only with --recipe. Drop {overrides[0]!r}.")
+            raise LegatoError(
+                f"`inspect` takes one source, and keys only with --recipe. Drop {overrides[0]!r}."
+            )
         return None, None
     from legato.api.inspection import model_of
     from legato.recipes.files import parse_overrides

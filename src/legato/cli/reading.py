@@ -16,7 +16,9 @@ AudioRoot = Annotated[
 ]
 Columns = Annotated[
     list[str] | None,
-    typer.Option("--column", metavar="ROLE=NAME", help="The column of the audio, text, speaker, id, start or end."),
+    typer.Option(
+        "--column", metavar="ROLE=NAME", help="The column of the audio, text, speaker, id, start or end."
+    ),
 ]
 Encoding = Annotated[
     str | None, typer.Option("--encoding", metavar="NAME", help="Of text that is not UTF-8, such as cp1251.")
@@ -35,4 +37,6 @@ def corpus_maker(
         if not (role and name):
             raise LegatoError(f"Expected --column ROLE=NAME, such as text=sentence, and got {word!r}.")
         named[role] = name
-    return partial(Corpus, format=format, audio_root=audio_root, columns=named, encoding=encoding, allow_commands=allow)
+    return partial(
+        Corpus, format=format, audio_root=audio_root, columns=named, encoding=encoding, allow_commands=allow
+    )

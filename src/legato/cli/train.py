@@ -14,7 +14,9 @@ def train(
     recipe: Annotated[
         str, typer.Argument(metavar="RECIPE", help="A name from `legato recipes`, or a YAML file.")
     ],
-    train: Annotated[list[str], typer.Option(metavar="SOURCE", help=f"{SOURCE_HELP} Repeat it to mix several.")],
+    train: Annotated[
+        list[str], typer.Option(metavar="SOURCE", help=f"{SOURCE_HELP} Repeat it to mix several.")
+    ],
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys.")
@@ -41,7 +43,9 @@ def train(
     from legato.api.train import train as run
 
     held_out = None if valid is None else corpus(valid)
-    summary = run(recipe, list(map(corpus, train)), held_out, out=out, settings=settings, ranks=ranks, init=init)
+    summary = run(
+        recipe, list(map(corpus, train)), held_out, out=out, settings=settings, ranks=ranks, init=init
+    )
     if os.environ.get("RANK", "0") != "0":
         return  # under torchrun, one rank speaks for all
     if as_json:

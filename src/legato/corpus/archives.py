@@ -48,7 +48,9 @@ def member_of(archive: Path, name: str) -> Recording:
 def _index(archive: Path, _version: int) -> dict[str, Recording]:
     with open_bytes(archive) as stream:
         if not stream.seekable():
-            raise LegatoError(f"A manifest cannot point into the compressed {archive}. Decompress it to a tar.")
+            raise LegatoError(
+                f"A manifest cannot point into the compressed {archive}. Decompress it to a tar."
+            )
         return {
             stem(member.name): Recording(archive, member.name, member.offset_data, member.size)
             for member, _ in members(stream, archive)

@@ -49,7 +49,9 @@ def read_spans(
                 begun[waiting.popleft()] = []
             for number in list(begun):
                 start, stop = spans[number]
-                begun[number].append(block[max(0, start - position) : None if stop is None else stop - position])
+                begun[number].append(
+                    block[max(0, start - position) : None if stop is None else stop - position]
+                )
                 if (end if stop is None else stop) - start > longest:
                     del begun[number]
                     yield number, AudioError(recording, "clip is too long", f"over {limits.CLIP_SECONDS} s")

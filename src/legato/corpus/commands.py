@@ -43,7 +43,9 @@ def output_of(command: str) -> Iterator[IO[bytes]]:
     """Read it to its end. Raises ChildProcessError, with the command's last words, if it then fails."""
     with (
         tempfile.TemporaryFile() as errors,
-        subprocess.Popen(command, shell=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors) as process,
+        subprocess.Popen(
+            command, shell=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
+        ) as process,
     ):
         assert process.stdout is not None
         try:

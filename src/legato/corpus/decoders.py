@@ -120,7 +120,9 @@ def _with_libsndfile(recording: Recording, source: Path | bytes, file: Any, skip
     except soundfile.SoundFileError as error:
         ends_early = file.format == "FLAC" and "sync" in str(error)
         raise AudioError(recording, TRUNCATED if ends_early else UNDECODABLE, str(error)) from error
-    if done < frames - (SLACK_SECONDS * rate if file.format == "OGG" else 0) or _header_promises_more(file, source):
+    if done < frames - (SLACK_SECONDS * rate if file.format == "OGG" else 0) or _header_promises_more(
+        file, source
+    ):
         raise AudioError(recording, TRUNCATED, f"it ends early, after {done / rate:.2f} s")
 
 
@@ -142,7 +144,10 @@ def _with_ffmpeg(recording: Recording, source: Path | bytes) -> Blocks:
     seconds = 0.0
     try:
         # A playlist posing as audio must not make FFmpeg open other files or the network.
-        with _opened(source) as file, av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container:
+        with (
+            _opened(source) as file,
+            av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,
+        ):
             if not container.streams.audio:
                 raise AudioError(recording, UNDECODABLE, "the file has no audio track")
             for frame in _float_frames(container):

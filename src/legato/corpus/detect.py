@@ -75,7 +75,9 @@ def detect(corpus: Corpus) -> list[Part]:
         raise LegatoError(f"The --audio-root {corpus.audio_root} is not a folder. Check the path.")
     written, split = str(corpus), None
     if written.startswith(webdataset.PIPE):
-        return [Part(webdataset, Path("pipe"), Reading(replace(corpus, path=one))) for one in _expand(written)]
+        return [
+            Part(webdataset, Path("pipe"), Reading(replace(corpus, path=one))) for one in _expand(written)
+        ]
     try:
         if "#" in written and not os.path.lexists(written):
             written, _, split = written.rpartition("#")
@@ -97,7 +99,10 @@ def _expand(pattern: str) -> list[str]:
         for word in listed.split(",") if listed else numbers:
             yield from (text[: found.start()] + word + rest for rest in names(text[found.end() :]))
 
-    if pattern.count("{") > 8 or len(expanded := list(islice(names(pattern), limits.SHARDS + 1))) > limits.SHARDS:
+    if (
+        pattern.count("{") > 8
+        or len(expanded := list(islice(names(pattern), limits.SHARDS + 1))) > limits.SHARDS
+    ):
         raise LegatoError(f"{pattern} names more than {limits.SHARDS:,} files, which is the limit.")
     return expanded or [pattern]
 
@@ -109,7 +114,10 @@ def _parts(path: Path, reading: Reading) -> list[Part]:
     real = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     if path.is_dir():
         return _in_folder(path, real, reading)
-    if not path.is_file() or (found := FORMATS.get(reading.corpus.format or "") or _format(real, reading)) is None:
+    if (
+        not path.is_file()
+        or (found := FORMATS.get(reading.corpus.format or "") or _format(real, reading)) is None
+    ):
         raise LegatoError(_why_not(path, reading))
     if reading.split is not None and found in (kaldi, librispeech, webdataset, lhotse, wav2letter):
         raise LegatoError(f"{path} has no splits, so #{reading.split} picks nothing. Drop it.")
@@ -146,7 +154,11 @@ def _in_folder(given: Path, path: Path, reading: Reading) -> list[Part]:
 
 
 def _is_part(name: str) -> bool:
-    return name in (*audiofolder.FILES, "wav.scp") or name.endswith(librispeech.SUFFIX) or bool(SHARD.search(name))
+    return (
+        name in (*audiofolder.FILES, "wav.scp")
+        or name.endswith(librispeech.SUFFIX)
+        or bool(SHARD.search(name))
+    )
 
 
 def _manifests(path: Path, reading: Reading) -> dict[Path, Format]:
@@ -154,7 +166,9 @@ def _manifests(path: Path, reading: Reading) -> dict[Path, Format]:
     names = next(files_under(path), (path, []))[1]
     beside_audio = {name.partition(".")[0] for name in names if is_audio_name(name)}
     found: dict[Path, Format] = {}
-    candidates = (name for name in names if MANIFEST.search(name) and name.partition(".")[0] not in beside_audio)
+    candidates = (
+        name for name in names if MANIFEST.search(name) and name.partition(".")[0] not in beside_audio
+    )
     for file in (path / name for name in islice(candidates, MANIFESTS_TRIED)):
         prose = re.match(r"readme|licen[sc]e|times|clip_durations|dataset_info|state\.", file.name.lower())
         known = None if prose else _format(file, reading)

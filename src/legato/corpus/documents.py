@@ -50,7 +50,9 @@ def records(path: Path, reading: Reading) -> Records:
 def _head(path: Path) -> str:
     head = first_bytes(path)
     wide = wide_or_marked(head[:1024])
-    return "" if b"\0" in head[:1024] and not wide else head.decode(wide or "utf-8", "replace").lstrip("\ufeff")
+    return (
+        "" if b"\0" in head[:1024] and not wide else head.decode(wide or "utf-8", "replace").lstrip("\ufeff")
+    )
 
 
 def _is_json(head: str) -> bool:
@@ -64,13 +66,18 @@ def parse_record(path: Path, number: int, text: str) -> tuple[int, Record] | Rej
         record = DECODER.decode(text.rstrip().removesuffix(","))
     except ValueError as error:
         return Rejected(path, number, "line is not JSON", str(error))
-    return (number, record) if isinstance(record, dict) else Rejected(path, number, "line is not a JSON object")
+    return (
+        (number, record) if isinstance(record, dict) else Rejected(path, number, "line is not a JSON object")
+    )
 
 
 def _too_deep(text: str) -> bool:
     if text.count("[") + text.count("{") <= limits.NESTING:
         return False
-    steps = ((text[token.start()] in "[{") - (text[token.start()] in "]}") for token in STRING_OR_BRACKET.finditer(text))
+    steps = (
+        (text[token.start()] in "[{") - (text[token.start()] in "]}")
+        for token in STRING_OR_BRACKET.finditer(text)
+    )
     return any(depth > limits.NESTING for depth in accumulate(steps))
 
 
@@ -83,8 +90,12 @@ def _json_document(path: Path, text: str) -> Records:
         try:
             record, end = DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise LegatoError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}).") from error
-        yield (line, record) if isinstance(record, dict) else Rejected(path, line, "line is not a JSON object")
+            raise LegatoError(
+                f"{path}, line {error.lineno}: this is not valid JSON ({error.msg})."
+            ) from error
+        yield (
+            (line, record) if isinstance(record, dict) else Rejected(path, line, "line is not a JSON object")
+        )
 
 
 def _yaml_document(path: Path, text: str) -> Records:
@@ -93,7 +104,9 @@ def _yaml_document(path: Path, text: str) -> Records:
         _check_yaml_depth(path, text)
         for node in getattr(loader.get_single_node(), "value", []):
             record, line = loader.construct_object(node, deep=True), node.start_mark.line + 1
-            yield (line, record) if isinstance(record, dict) else Rejected(path, line, "item is not a mapping")
+            yield (
+                (line, record) if isinstance(record, dict) else Rejected(path, line, "item is not a mapping")
+            )
     except (yaml.YAMLError, AttributeError) as error:
         raise LegatoError(f"{path} is not a valid YAML list: {' '.join(str(error).split())}") from error
 

@@ -16,7 +16,7 @@ from legato.corpus.source import Reading
 from legato.errors import LegatoError
 
 BROKEN = "\udcff"  # stands for bytes that the encoding does not allow; no decoder gives it otherwise
-codecs.register_error("legato-mark", lambda error: (BROKEN, error.end))  # type: ignore[attr-defined]
+codecs.register_error("legato-mark", lambda error: (BROKEN, error.end))
 
 Line = tuple[int, str]
 

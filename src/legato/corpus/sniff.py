@@ -67,8 +67,10 @@ def sniff(path: Path, reading: Reading) -> Table | None:
                 break
             if _is_header(cells, reading):
                 return table(separator, position + 1, cells)
-    if found := _by_audio(grids, Locator(path, reading)):
+    if found := _by_audio(grids, locate := Locator(path, reading)):
         separator, first, audio = found
+        earlier = (cells[audio:][:1] for _, cells in grids[separator][:first])  # some names may lack a suffix
+        first = next((n for n, cell in enumerate(earlier) if cell and locate.find(cell[0][:200])), first)
         above, row = grids[separator][first - 1][1], grids[separator][first][1]
         named = first > 0 and len(above) > audio and 1 < sum(map(bool, above)) <= len(row)
         return table(separator, first, above if named and is_audio_name(row[audio]) else None, audio)
@@ -132,6 +134,6 @@ def _infer(table: Table, free: Sequence[int]) -> dict[str, int]:
     if len(words) == 1 and len(filled) <= 2:
         return {"text": words[0]}
     raise LegatoError(
-        f"{table.path} has no header that Legato knows, and more than one column could be the text or a time. "
+        f"{table.path} has no header that Legato knows, and more than one column could be the text. "
         "Add a header, or number the columns from 1, as in --column text=3 --column speaker=2."
     )

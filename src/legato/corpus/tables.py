@@ -49,7 +49,9 @@ def read_table(
 
 def _announce(table: Table, roles: Mapping[str, int], reading: Reading) -> None:
     if reading.split is not None and "split" not in roles:
-        raise LegatoError(f"{table.path} has no column of splits, so #{reading.split} picks nothing. Drop it.")
+        raise LegatoError(
+            f"{table.path} has no column of splits, so #{reading.split} picks nothing. Drop it."
+        )
     if reading.split is None and "split" in roles and len(set(table.column(roles["split"]))) > 1:
         note_once(f"All splits of {table.path} are read. To pick one, end the path with #train or the like.")
     if table.titles:
@@ -61,7 +63,9 @@ def _announce(table: Table, roles: Mapping[str, int], reading: Reading) -> None:
 
 def _has_decimal_commas(table: Table, roles: Mapping[str, int]) -> bool:
     times = [cell for role in TIMES if role in roles for cell in table.column(roles[role])]
-    clear = any("," in cell and "." not in cell and not THOUSANDS_OR_DECIMAL.fullmatch(cell) for cell in times)
+    clear = any(
+        "," in cell and "." not in cell and not THOUSANDS_OR_DECIMAL.fullmatch(cell) for cell in times
+    )
     return clear or (table.separator == ";" and not any("." in cell for cell in times))
 
 
@@ -112,7 +116,9 @@ class _Shape:
         """None for an empty row, or the header again in files that were joined."""
         cells = self._cells(line.rstrip(self._separator + " ") if self._padded else line)
         filled = [cell for cell in cells if cell.strip(self._separator)]
-        if not filled or (len(filled) == len(self._header) and [c.casefold() for c in filled] == self._header):
+        if not filled or (
+            len(filled) == len(self._header) and [c.casefold() for c in filled] == self._header
+        ):
             return None
         if any(cells[self._width :]):
             raise BadRow(f"{len(cells)} cells for {self._width} columns", "row has too many cells")
@@ -125,7 +131,9 @@ class _Shape:
         if len(cells) < self._width and line.count(self._separator) == self._width - 1:
             return split_cells(line, self._separator, Quoting.LITERAL)  # two stray quotes met
         if len(cells) > self._width and self._open_ended:
-            decimals = self._separator == "," and self._time_before_text and cells[self._width - 1].isdecimal()
+            decimals = (
+                self._separator == "," and self._time_before_text and cells[self._width - 1].isdecimal()
+            )
             if not decimals:
                 return split_cells(line, self._separator, self._quoting, self._width)
         return cells

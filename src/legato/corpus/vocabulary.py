@@ -27,4 +27,6 @@ def vocabulary_of(parts: Sequence[Part]) -> Tokenizer | None:
 
 def _beside(part: Part, kind: str) -> tuple[Path, ...]:
     patterns = getattr(part.format, kind, ())
-    return tuple(sorted(file for pattern in patterns for file in part.path.parent.glob(pattern) if file.is_file()))
+    return tuple(
+        sorted(file for pattern in patterns for file in part.path.parent.glob(pattern) if file.is_file())
+    )

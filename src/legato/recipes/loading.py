@@ -18,7 +18,9 @@ S = TypeVar("S", bound=Settings)
 
 def load_recipe(recipe: str | os.PathLike[str] | None, settings: Mapping[str, Any] | None = None) -> Recipe:
     """A shipped recipe or a file, with `settings` on top. None gives the defaults, which have no model."""
-    keys = overlay({} if recipe is None else read_keys(recipe), anchored(dict(flatten(settings or {})), Path()))
+    keys = overlay(
+        {} if recipe is None else read_keys(recipe), anchored(dict(flatten(settings or {})), Path())
+    )
     if keys.get("model") is None:
         keys.pop("model", None)
     where = "the settings" if recipe is None else f"the recipe {recipe}"

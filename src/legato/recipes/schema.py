@@ -38,7 +38,9 @@ class BatchSettings(Settings):
 
 
 class DataSettings(Settings):
-    weights: tuple[Positive, ...] | None = Field(None, description="each training corpus's share of the audio")
+    weights: tuple[Positive, ...] | None = Field(
+        None, description="each training corpus's share of the audio"
+    )
     window_hours: Positive | None = Field(None, description="shuffle within this much audio, for a slow disk")
 
 

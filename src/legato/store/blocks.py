@@ -41,6 +41,8 @@ def _jobs(rows: Rows) -> Iterator[Job]:
                 spool.execute("INSERT INTO segments VALUES (?, ?, ?)", values)
             else:
                 yield [(position, row)]
-        query = "SELECT min(position) OVER (PARTITION BY recording), position, row FROM segments ORDER BY 1, 2"
+        query = (
+            "SELECT min(position) OVER (PARTITION BY recording), position, row FROM segments ORDER BY 1, 2"
+        )
         for _, segments in groupby(spool.execute(query), key=lambda segment: segment[0]):
             yield [(position, pickle.loads(row)) for _, position, row in segments]

@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,7 +54,11 @@ def hold(store: Store) -> None:
 
 def entries() -> list[Entry]:
     """The most recently used first."""
-    patterns = {"store": f"stores/{KEY}", "unfinished": f"stores/.{KEY}.{KEY}{SUFFIX}", "columns": f"columns/{KEY}"}
+    patterns = {
+        "store": f"stores/{KEY}",
+        "unfinished": f"stores/.{KEY}.{KEY}{SUFFIX}",
+        "columns": f"columns/{KEY}",
+    }
     found = [entry for kind, pattern in patterns.items() for entry in _entries(kind, pattern)]
     return sorted(found, key=lambda entry: entry.idle_days)
 
@@ -75,8 +79,10 @@ def _contents(path: Path) -> tuple[str, float]:
         return "(unreadable)", 0.0
 
 
-def prune(days: float | None, most_bytes: float | None, dry_run: bool = False) -> tuple[list[Entry], list[Entry]]:
-    """Remove what has been idle for `days`, and the idlest beyond `most_bytes`. Also returns what was in use."""
+def prune(
+    days: float | None, most_bytes: float | None, dry_run: bool = False
+) -> tuple[list[Entry], list[Entry]]:
+    """Remove what was idle for `days`, and the idlest beyond `most_bytes`. Also returns what was in use."""
     removed, busy, everything = [], [], entries()
     total = sum(entry.bytes for entry in everything)
     for entry in reversed(everything):
@@ -95,8 +101,10 @@ def _remove(entry: Entry, dry_run: bool) -> None:
     lock = entry.path / layout.HEADER
     if entry.kind == "unfinished":
         lock = entry.path.with_name(f".{entry.path.name.split('.')[1]}.lock")
-    with locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB) if lock.exists() else suppress():
+    with locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB) if lock.exists() else nullcontext():
         if not dry_run:
             # Renamed first, so that a prune that is killed leaves no half store under a store's name.
             doomed = entry.path.with_name(f".{entry.path.name}.{'0' * 16}{SUFFIX}")
-            remove(entry.path.replace(doomed) if entry.kind == "store" and not doomed.exists() else entry.path)
+            remove(
+                entry.path.replace(doomed) if entry.kind == "store" and not doomed.exists() else entry.path
+            )

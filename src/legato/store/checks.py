@@ -37,9 +37,15 @@ def faults(clips: Mix, transcribed: bool, valid: Mix | None = None) -> Iterator[
         yield Fault("empty transcript", (lengths := characters(clips)) == 0)
     yield Fault("audio is silent", clips.numbers("swing") < SILENT_SWING, transcribed)
     if transcribed:
-        absurd = (lengths > FASTEST * seconds + SPARE_CHARACTERS) | (lengths < SLOWEST * (seconds - SPARE_SECONDS))
-        yield Fault("absurd characters per second", absurd, True, lambda n: f"{lengths[n]:,} in {seconds[n]:.2f} s")
-    yield Fault("heavy clipping", clipped > HEAVY_CLIPPING, False, lambda n: f"{clipped[n]:.0%} of the samples")
+        absurd = (lengths > FASTEST * seconds + SPARE_CHARACTERS) | (
+            lengths < SLOWEST * (seconds - SPARE_SECONDS)
+        )
+        yield Fault(
+            "absurd characters per second", absurd, True, lambda n: f"{lengths[n]:,} in {seconds[n]:.2f} s"
+        )
+    yield Fault(
+        "heavy clipping", clipped > HEAVY_CLIPPING, False, lambda n: f"{clipped[n]:.0%} of the samples"
+    )
     wrong = (stated != 0) & (np.abs(stated - seconds) > np.maximum(STATED_SLACK, STATED_SHARE * seconds))
     yield Fault(
         "stated duration is far from the real one",

@@ -39,7 +39,9 @@ def write_index(folder: Path, blocks: int, survey: Survey) -> None:
         raise LegatoError(_nothing_usable(folder, survey))
     if survey.vocabulary is not None:
         survey.vocabulary.save(folder)
-    shards = [folder / layout.shard_name(n, survey.storage) for n in range(blocks) if survey.storage != "index"]
+    shards = [
+        folder / layout.shard_name(n, survey.storage) for n in range(blocks) if survey.storage != "index"
+    ]
     header = {
         "kind": "store",
         "version": layout.VERSION,

@@ -18,7 +18,11 @@ class Mix:
 
     def __init__(self, stores: "Store | Sequence[Store] | Mix") -> None:
         self.stores: list[Store] = (
-            stores.stores if isinstance(stores, Mix) else [stores] if isinstance(stores, Store) else list(stores)
+            stores.stores
+            if isinstance(stores, Mix)
+            else [stores]
+            if isinstance(stores, Store)
+            else list(stores)
         )
         if len(rates := {store.sample_rate for store in self.stores}) != 1:
             raise LegatoError(f"Give one store, or several with one sample rate, not {sorted(rates)}.")
@@ -53,7 +57,9 @@ class Mix:
         return np.repeat(np.arange(len(self.stores)), np.diff(self._starts))
 
     def extents(self, seconds: float) -> np.ndarray:
-        return self.join([store.extents(seconds) for store in self.stores]) * len(self.stores) + self.sources()
+        return (
+            self.join([store.extents(seconds) for store in self.stores]) * len(self.stores) + self.sources()
+        )
 
     def texts(self) -> Iterator[str]:
         for store in self.stores:

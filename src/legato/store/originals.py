@@ -28,7 +28,11 @@ def read_original(original: str, rate: int, count: int, checksum: int, locate: L
     fields = json.loads(original)
     span, changed = tuple(fields.pop("span")), fields.pop("changed")
     path = Path(fields["path"]) if locate is None else locate(fields["path"])
-    known = {name: fields[name] for name in ("member", "offset", "size", "speed", "gain", "through_rate") if name in fields}
+    known = {
+        name: fields[name]
+        for name in ("member", "offset", "size", "speed", "gain", "through_rate")
+        if name in fields
+    }
     recording = replace(Recording(path, channels=tuple(fields.get("channels", ()))), **known)
     untouched = path.is_file() and path.stat().st_mtime_ns == changed
     ((_, samples),) = read_spans(recording, rate, [span], seek=untouched)

@@ -26,7 +26,10 @@ def overview(store: Store) -> dict[str, Any]:
         "seconds": store.total_seconds,
         "sample_rate": store.sample_rate,
         "lengths": {name: float(np.quantile(store.seconds, share)) for name, share in QUANTILES.items()},
-        "histograms": {"seconds": _histogram(store.seconds, 0.1), "characters": _histogram(characters(Mix(store)), 1)},
+        "histograms": {
+            "seconds": _histogram(store.seconds, 0.1),
+            "characters": _histogram(characters(Mix(store)), 1),
+        },
         "speakers": pc.count_distinct(store.column("speaker")).as_py(),
         "alphabet": dict(sorted(symbols.items())),
     }
@@ -38,6 +41,8 @@ def _histogram(values: np.ndarray, finest: float) -> dict[str, list[Any]]:
     widths = (finest * digit * 10**power for power in range(12) for digit in (1, 2, 5))
     width = next(width for width in widths if high // width - low // width < BINS)
     first, last = int(low // width), int(high // width)
-    counts = np.bincount(np.minimum(values // width, last).astype(np.int64) - first, minlength=last - first + 1)
+    counts = np.bincount(
+        np.minimum(values // width, last).astype(np.int64) - first, minlength=last - first + 1
+    )
     edges = [round(number * width, 6) for number in range(first, last + 2)]
     return {"edges": [*edges[:-1], max(edges[-1], float(values.max()))], "counts": counts.tolist()}

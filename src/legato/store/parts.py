@@ -104,7 +104,9 @@ class PartWriter:
         return file.getbuffer()
 
     def _facts(self, row: Row, samples: np.ndarray) -> Entry:
-        name, text, speaker = (unicodedata.normalize("NFC", s or "").strip() for s in (row.id, row.text, row.speaker))
+        name, text, speaker = (
+            unicodedata.normalize("NFC", s or "").strip() for s in (row.id, row.text, row.speaker)
+        )
         low, high, checksum = int(samples.min()), int(samples.max()), xxhash.xxh3_64_intdigest(samples.data)
         clipped = 0
         if max(high, -low) >= FULL_SCALE:

@@ -62,7 +62,9 @@ class Store:
         if not layout.is_store(self.path):
             if (self.path / layout.INDEX).exists():
                 raise self._damaged(f"{layout.HEADER} is missing")
-            raise LegatoError(f"{path} is not a store: it has no {layout.HEADER}. Make one with `legato pack`.")
+            raise LegatoError(
+                f"{path} is not a store: it has no {layout.HEADER}. Make one with `legato pack`."
+            )
         header = read_versioned(self.path / layout.HEADER, "store", layout.VERSION)
         try:
             self.sample_rate, self.total_seconds = int(header["sample_rate"]), float(header["seconds"])
@@ -93,7 +95,9 @@ class Store:
         self._shards = Shards([self.path / name for name in names], sizes)
 
     def _damaged(self, detail: str) -> LegatoError:
-        return LegatoError(f"The store {self.path} is damaged ({detail}). Remove it and pack the corpus again.")
+        return LegatoError(
+            f"The store {self.path} is damaged ({detail}). Remove it and pack the corpus again."
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.path, self._audio_root)
@@ -159,7 +163,9 @@ class Store:
 
     def vocabulary(self) -> Tokenizer | None:
         """The alphabet or tokens that lay beside the corpus."""
-        return saved_tokenizer(self.path, lowercase=False) if (self.path / Symbols.filename).exists() else None
+        return (
+            saved_tokenizer(self.path, lowercase=False) if (self.path / Symbols.filename).exists() else None
+        )
 
     def rejections(self) -> Iterator[dict[str, Any]]:
         with self._reading(), (self.path / layout.REJECTED).open("rb") as file:
@@ -187,12 +193,16 @@ class Store:
         size = min(count, int(self.samples[clip]) - first) * layout.SAMPLE_BYTES
         offset = int(self.numbers("offset")[clip]) + first * layout.SAMPLE_BYTES
         with self._reading():
-            return self._shards.read([(int(self.numbers("shard")[clip]), offset, size)])[0].view(layout.SAMPLE)
+            return self._shards.read([(int(self.numbers("shard")[clip]), offset, size)])[0].view(
+                layout.SAMPLE
+            )
 
     def _original(self, clip: int) -> np.ndarray:
         reading = Reading(Corpus(self.path, audio_root=self._audio_root))
         locate = None if self._audio_root is None else Locator(self.path, reading)
-        original, count, checksum = (self._columns[n][clip].as_py() for n in ("original", "samples", "checksum"))
+        original, count, checksum = (
+            self._columns[n][clip].as_py() for n in ("original", "samples", "checksum")
+        )
         return read_original(original, self.sample_rate, count, checksum, locate)
 
     def verify(self) -> None:

@@ -1,5 +1,6 @@
 """Sorts a corpus's faults into clips that are set aside and clips that are only suspect, and lists them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ from legato.errors import LegatoError
 from legato.progress import plural
 from legato.store.checks import Fault, Problem, faults
 from legato.store.mix import Mix
-from legato.store.reader import Store
+from legato.store.reader import Clip, Store
 from legato.text.files import saved_tokenizer
 from legato.text.tokenizers import OUTSIDE_VOCABULARY, Tokenizer
 
@@ -59,7 +60,7 @@ class Screening:
     def unknown_symbols(self) -> list[dict[str, Any]]:
         """Each `symbol` outside the vocabulary with its `count` and an `example`, the commonest first."""
         counts: Counter[str] = Counter()
-        examples = {}
+        examples: dict[str, Clip] = {}
         for fault in self._faults:
             if fault.reason == OUTSIDE_VOCABULARY and self._tokenizer is not None:
                 for clip in map(self._clips.__getitem__, np.flatnonzero(fault.mask).tolist()):
@@ -91,9 +92,14 @@ class Screening:
             return
         lost = self.counts(REJECTED) + self.counts(SET_ASIDE)
         first = next(self.problems(SET_ASIDE if self.counts(SET_ASIDE) else REJECTED))
-        remedy = f", or accept the loss with check.most_lost={min(1, share + 0.005):.2f}" if self.usable.any() else ""
+        remedy = (
+            f", or accept the loss with check.most_lost={math.floor(share * 100 + 1.001) / 100:g}"
+            if self.usable.any()
+            else ""
+        )
         raise LegatoError(
-            f"{plural(lost.total(), 'clip')} ({share:.1%}) cannot be used, and the limit is {most_lost * 100:g}%: "
+            f"{plural(lost.total(), 'clip')} ({share:.1%}) cannot be used, "
+            f"and the limit is {most_lost * 100:g}%: "
             f"{self._listed(lost)}. One is in {first['file']}, line {first['line']}. "
             f"`legato inspect SOURCE --recipe RECIPE` lists them. Mend them{remedy}."
         )

@@ -70,7 +70,9 @@ class Shards:
         return content
 
     def _fetch(self, read: _Read, ranges: Sequence[Range]) -> dict[int, np.ndarray]:
-        content = np.frombuffer(read_bytes(self._paths[read.shard], read.start, read.stop - read.start), np.uint8)
+        content = np.frombuffer(
+            read_bytes(self._paths[read.shard], read.start, read.stop - read.start), np.uint8
+        )
         if len(content) < read.stop - read.start:
             raise EOFError(f"{self._paths[read.shard].name} ends early")
         pieces = {n: content[ranges[n][1] - read.start :][: ranges[n][2]] for n in read.wanted}
@@ -88,7 +90,12 @@ def _merged(ranges: Sequence[Range]) -> list[_Read]:
     for number in sorted(range(len(ranges)), key=ranges.__getitem__):
         shard, offset, size = ranges[number]
         last = reads[-1] if reads else None
-        if last is None or last.shard != shard or offset - last.stop > GAP or offset - last.start > LONGEST_READ:
+        if (
+            last is None
+            or last.shard != shard
+            or offset - last.stop > GAP
+            or offset - last.start > LONGEST_READ
+        ):
             reads.append(last := _Read(shard, offset, offset))
         last.stop = max(last.stop, offset + size)
         last.wanted.append(number)

@@ -31,7 +31,9 @@ SHARE_OF_PCM = {"pcm": 1.0, "flac": 0.65, "index": 0.0}
 class Workshop:
     """Under torchrun each rank takes its share of the blocks first, and then any that are left."""
 
-    def __init__(self, survey: Survey, target: Path, rank: int = 0, ranks: int = 1, local_ranks: int = 1) -> None:
+    def __init__(
+        self, survey: Survey, target: Path, rank: int = 0, ranks: int = 1, local_ranks: int = 1
+    ) -> None:
         self._survey, self._target, self._rank, self._ranks = survey, target, rank, ranks
         self._threads = max(1, granted_cores() // local_ranks)
         self._folder = target.with_name(f".{target.name}.{survey.origin}{SUFFIX}")
@@ -61,7 +63,9 @@ class Workshop:
         """Work on an earlier state of the corpus, and half-written files, if no one else is here."""
         with suppress(BlockingIOError), locked(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
             # Where locks do not reach across machines, a rank's neighbours may be writing unseen.
-            for abandoned in [*self._others(), *self._folder.rglob(f"*{PARTIAL}")] if self._ranks == 1 else []:
+            for abandoned in (
+                [*self._others(), *self._folder.rglob(f"*{PARTIAL}")] if self._ranks == 1 else []
+            ):
                 remove(abandoned)
 
     def _tidy(self) -> None:
@@ -84,7 +88,12 @@ class Workshop:
 
     def _check_space(self) -> None:
         survey = self._survey
-        needed = survey.estimated_seconds() * survey.sample_rate * layout.SAMPLE_BYTES * SHARE_OF_PCM[survey.storage]
+        needed = (
+            survey.estimated_seconds()
+            * survey.sample_rate
+            * layout.SAMPLE_BYTES
+            * SHARE_OF_PCM[survey.storage]
+        )
         with suppress(FileNotFoundError):  # another pack renamed one just now
             needed -= sum(shard.stat().st_size for shard in self._folder.glob("audio-*"))
         if needed > (free := shutil.disk_usage(self._target.parent).free):

@@ -15,7 +15,7 @@ LARGEST = 2**29  # bytes
 
 
 def read_tokenizer(path: Path, lowercase: bool, lexicon: Path | None = None) -> Tokenizer:
-    """A SentencePiece model, a JSON list of symbols, `alphabet.txt`, `*.characters` or wav2letter's tokens."""
+    """A SentencePiece model, symbols in JSON, `alphabet.txt`, `*.characters` or wav2letter's tokens."""
     content = _content(path)
     try:
         if path.suffix == ".model" or (b"\x00" in content and not content.startswith(WIDE)):
@@ -54,7 +54,9 @@ def _content(path: Path) -> bytes:
 
 def _text(path: Path, content: bytes) -> str:
     try:
-        return unicodedata.normalize("NFC", content.decode("utf-16" if content.startswith(WIDE) else "utf-8-sig"))
+        return unicodedata.normalize(
+            "NFC", content.decode("utf-16" if content.startswith(WIDE) else "utf-8-sig")
+        )
     except UnicodeDecodeError as error:
         raise LegatoError(f"{path} is not UTF-8. Save it as UTF-8.") from error
 
@@ -62,7 +64,9 @@ def _text(path: Path, content: bytes) -> str:
 def _from_json(path: Path, saved: object, lowercase: bool) -> Tokenizer:
     if isinstance(saved, dict):
         return Symbols(_checked(path, saved["classes"]), saved["boundary"], saved["lexicon"], lowercase)
-    if not isinstance(saved, list) or not all(isinstance(symbol, str) and len(symbol) == 1 for symbol in saved):
+    if not isinstance(saved, list) or not all(
+        isinstance(symbol, str) and len(symbol) == 1 for symbol in saved
+    ):
         raise LegatoError(f"The alphabet {path} must be a list of single characters.")
     _checked(path, [[symbol] for symbol in saved])
     return Characters(saved, lowercase)
@@ -70,7 +74,9 @@ def _from_json(path: Path, saved: object, lowercase: bool) -> Tokenizer:
 
 def _has_boundary_marks(path: Path, lines: list[str]) -> bool:
     marked = "|" in lines or any(len(line) > 1 and line[0] == "_" for line in lines)
-    return marked and " " not in lines and path.suffix != ".characters" and "alphabet" not in path.name.lower()
+    return (
+        marked and " " not in lines and path.suffix != ".characters" and "alphabet" not in path.name.lower()
+    )
 
 
 def _from_tokens(path: Path, lines: list[str], lexicon: Path | None, lowercase: bool) -> Symbols:

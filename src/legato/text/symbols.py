@@ -43,7 +43,9 @@ class Symbols(Tokenizer):
     def _cut(self, word: str) -> list[str]:
         symbols = []
         while word:
-            size = next((n for n in range(min(self._longest, len(word)), 1, -1) if word[:n] in self._tokens), 1)
+            size = next(
+                (n for n in range(min(self._longest, len(word)), 1, -1) if word[:n] in self._tokens), 1
+            )
             symbols.append(word[:size])
             word = word[size:]
         return symbols

@@ -41,6 +41,9 @@ def _pairs(names: list[str]) -> list[tuple[str, str | None]]:
 
     def transcript(audio: str) -> str | None:
         wanted = [base + ending for base in (stem(audio), audio) for ending in ENDINGS]
-        return next((name if name in exact else folded[name.lower()] for name in wanted if name.lower() in folded), None)
+        return next(
+            (name if name in exact else folded[name.lower()] for name in wanted if name.lower() in folded),
+            None,
+        )
 
     return [(name, transcript(name)) for name in names if is_audio_name(name)]

@@ -22,7 +22,9 @@ CHANNELS = {"A": 0, "B": 1, **{str(number): number for number in range(64)}}
 
 
 def matches(path: Path, reading: Reading) -> bool:
-    return (path / "wav.scp").is_file() or (path.name in (*TABLES, "text") and (path.parent / "wav.scp").is_file())
+    return (path / "wav.scp").is_file() or (
+        path.name in (*TABLES, "text") and (path.parent / "wav.scp").is_file()
+    )
 
 
 def read(path: Path, reading: Reading) -> Rows:

@@ -82,7 +82,9 @@ class _Manifest:
                 if isinstance(entry, Rejected):
                     yield entry
                 elif (recording := known.get(key := _key(entry[1].get("recording_id")))) is None:
-                    yield Rejected(self._path, entry[0], "no audio is listed", f"{key} is not in {recordings}")
+                    yield Rejected(
+                        self._path, entry[0], "no audio is listed", f"{key} is not in {recordings}"
+                    )
                 else:
                     yield self._row(*entry, {"recording": json.loads(recording)})
             for key, line in known.never_asked():
@@ -106,7 +108,9 @@ class _Manifest:
         source, channels = _source(recording, channel)
         written, source_type = text_of(source.get("source"), "source"), source.get("type")
         if source_type == "command":
-            audio = recording_of(written, self._path, f"{self._path}, line {line}", self._locate, self._reading)
+            audio = recording_of(
+                written, self._path, f"{self._path}, line {line}", self._locate, self._reading
+            )
         elif source_type == "shar":
             archive = self._path.name.replace("cuts", "recording").partition(".jsonl")[0] + ".tar"
             audio = member_of(self._path.with_name(archive), text_of(cut.get("id"), "id"))

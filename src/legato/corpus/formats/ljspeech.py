@@ -25,22 +25,25 @@ def matches(path: Path, reading: Reading) -> bool:
 def read(path: Path, reading: Reading) -> Rows:
     table = table_of(path, reading)
     quoting = Quoting.LITERAL if table.separator in "|\t" else Quoting.CSV
-    filled = {n for row in table.sample for n, cell in enumerate(row) if cell}
-    three = 2 in filled and (table.width == 3 or (max(filled) == 2 and quoting is Quoting.LITERAL))
-    usual = three and table.audio == 0 and table.header is None and not reading.corpus.columns
-    roles = _three_columns(table) if usual else roles_of(table, reading)
+    usual = table.audio == 0 and table.header is None and not reading.corpus.columns
+    pairs = [(row[1], row[2]) for row in table.sample if len(row) > 2 and row[2]]
+    # In a file of two columns, a third is a normalised text only if it looks like one.
+    three = pairs and (table.width == 3 or (table.width == 2 and _alike(pairs)))
+    roles = _three_columns(table, pairs) if usual and three else roles_of(table, reading)
     return read_table(table, roles, reading, quoting, "wavs", amend=_raw_if_not_normalised)
 
 
-def _three_columns(table: Table) -> dict[str, int]:
+def _alike(pairs: list[tuple[str, str]]) -> bool:
+    return mean(ratio(one.lower(), other.lower()) for one, other in pairs) >= ALIKE
+
+
+def _three_columns(table: Table, pairs: list[tuple[str, str]]) -> dict[str, int]:
     """After the name come raw and normalised text, a speaker and text (Piper), or text and a speaker."""
-    pairs = [(row[1], row[2]) for row in table.sample if len(row) > 2 and row[2]]
     second, third = zip(*pairs, strict=True)
-    if len(pairs) == len(table.sample) or len(set(second)) < len(second):
-        unlike = mean(ratio(a.lower(), b.lower()) for a, b in pairs) < ALIKE
-        if unlike and _are_names(second, third):
+    if not _alike(pairs) and (len(pairs) == len(table.sample) or len(set(second)) < len(second)):
+        if _are_names(second, third):
             return {"audio": 0, "speaker": 1, "text": 2}
-        if unlike and _are_names(third, second):
+        if _are_names(third, second):
             return {"audio": 0, "text": 1, "speaker": 2}
     return {"audio": 0, "raw": 1, "text": 2}
 
@@ -50,7 +53,11 @@ def _are_names(cells: tuple[str, ...], others: tuple[str, ...]) -> bool:
     if len(set(cells)) != len(set(others)):
         return len(set(cells)) < len(set(others))
     spelt_out = any(cell.isdecimal() and len(cell) > 1 for cell in cells) and len(set(cells)) == len(cells)
-    return not spelt_out and all(" " not in cell for cell in cells) and sum(map(len, cells)) < sum(map(len, others)) / 2
+    return (
+        not spelt_out
+        and all(" " not in cell for cell in cells)
+        and sum(map(len, cells)) < sum(map(len, others)) / 2
+    )
 
 
 def _raw_if_not_normalised(fields: dict[str, str]) -> None:

@@ -116,7 +116,7 @@ class _Archive:
 
     def _fields(self, sample: _Sample, key: str) -> dict[str, Any]:
         """Offsets are left out: they say where the clip was cut from, and the member is the cut."""
-        fields = {}
+        fields: dict[str, Any] = {}
         if sample.json is not None:
             if isinstance(parsed := parse_record(self._path, 0, self._decode(sample.json, key)), Rejected):
                 raise BadRow(f"{key}.json: {parsed.detail}", parsed.reason)
@@ -137,8 +137,10 @@ class _Archive:
 
 
 def _key(name: str) -> str | None:
-    """The name without its suffix. WebDataset cuts at the first dot, which would merge talk.01 and talk.02."""
+    """The name without its suffix. Cutting at the first dot would merge talk.01 and talk.02."""
     key, _, ending = name.rpartition(".")
-    if name.rpartition("/")[2].startswith(".") or not (is_audio_name(name) or ending.lower() in (*TEXTS, "json")):
+    if name.rpartition("/")[2].startswith(".") or not (
+        is_audio_name(name) or ending.lower() in (*TEXTS, "json")
+    ):
         return None
     return key.rpartition(".")[0] if key.lower().endswith(INFIXES) else key
