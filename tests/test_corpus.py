@@ -47,7 +47,7 @@ def test_every_bad_line_is_rejected_with_its_place_and_reason(tmp_path, logged):
         (good | {"audio_filepath": "empty.wav"}, "audio is empty"),
         (good | {"offset": 0.5, "duration": 5}, "segment runs past the end of the recording"),
         (good | {"offset": -1}, "bad field"),
-        (good | {"text": 7}, "bad field"),
+        (good | {"text": ["x"]}, "bad field"),
         ('{"audio_filepath": ', "line is not JSON"),
     ]
     path = write_manifest(tmp_path / "m.jsonl", [good, *(line for line, _ in lines)])

@@ -141,11 +141,10 @@ def test_control_characters_do_not_reach_the_terminal(tmp_path, cli):
 
 
 @pytest.fixture(scope="module")
-def samples(tmp_path_factory):
-    paths = [
-        write(tmp_path_factory.mktemp(name)) for name, (_, write) in WRITERS.items() if name != "sidecars"
-    ]
-    return [(path, path.read_bytes()) for path in paths]
+def sample(tmp_path_factory):
+    paths = {name: write(tmp_path_factory.mktemp(name)) for name, (_, write) in WRITERS.items()}
+    contents = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    return lambda name: (paths[name], contents[name])
 
 
 SPLINTERS = [
@@ -168,16 +167,19 @@ SPLINTERS = [
 
 
 @settings(max_examples=600)
-@given(st.data())
-def test_a_damaged_file_gives_rows_or_a_message(samples, data):
-    path, content = data.draw(st.sampled_from(samples))
-    for _ in range(data.draw(st.integers(1, 3))):
-        start = data.draw(st.integers(0, len(content)))
-        content = (
-            content[:start]
-            + data.draw(st.sampled_from(SPLINTERS))
-            + content[start + data.draw(st.integers(0, 30)) :]
-        )
+@given(
+    st.sampled_from([name for name in WRITERS if name != "sidecars"]),
+    st.lists(
+        st.tuples(st.integers(0, 2000), st.sampled_from(SPLINTERS), st.integers(0, 30)),
+        min_size=1,
+        max_size=3,
+    ),
+)
+def test_a_damaged_file_gives_rows_or_a_message(sample, name, edits):
+    path, content = sample(name)
+    for place, splinter, lost in edits:
+        start = place % (len(content) + 1)
+        content = content[:start] + splinter + content[start + lost :]
     path.write_bytes(content)
     with suppress(LegatoError):
         rows = [row for part in detect(Corpus(path)) for row in part.rows(skim=False)]

@@ -15,8 +15,8 @@ from legato.store.packing import open_source
 
 
 def test_clips_are_the_same_across_many_shards(manifest, store, tmp_path, monkeypatch):
-    monkeypatch.setattr("legato.store.writer.SHARD_BYTES", 100_000)
-    monkeypatch.setattr("legato.store.packing.WINDOW", 7)
+    monkeypatch.setattr("legato.store.blocks.FEWEST_ROWS", 3)
+    monkeypatch.setattr("legato.store.index.BATCH", 7)
     sharded = legato.pack(manifest, tmp_path / "store")
     assert len(list(sharded.path.glob("*.pcm"))) > 5
     assert sharded.fingerprint == store.fingerprint
@@ -58,7 +58,7 @@ def test_a_disk_that_fills_leaves_nothing_behind(manifest, tmp_path, monkeypatch
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("legato.store.writer.StoreWriter.record", full)
+    monkeypatch.setattr("legato.store.parts.PartWriter._encoded", full)
     with pytest.raises(LegatoError, match="the disk is full"):
         legato.pack(manifest, tmp_path / "store")
     assert not list(tmp_path.iterdir())

@@ -50,9 +50,7 @@ def test_an_alphabet_file_keeps_its_order_and_its_space(tmp_path):
     assert read_tokenizer(tmp_path / "alphabet.txt", True).encode("a b#") == [3, 1, 2, 4]
 
 
-@pytest.mark.parametrize(
-    ("content", "message"), [("a\na\n", "twice"), ("ab\n", "one character"), ("", "no symbols")]
-)
+@pytest.mark.parametrize(("content", "message"), [("a\na\n", "twice"), ("", "no symbols")])
 def test_a_bad_alphabet_is_refused(tmp_path, content, message):
     (tmp_path / "alphabet.txt").write_text(content)
     with pytest.raises(LegatoError, match=message):

@@ -33,6 +33,8 @@ def first_keys(path: Path) -> list[str]:
     """The keys, at any depth, near the start of a JSON or YAML list. Other files have none."""
     head = _head(path)
     if _is_json(head):
+        if WHOLE_JSON.match(head) and _too_deep(head):
+            raise _nested(path)
         return list(dict.fromkeys(JSON_KEY.findall(head)))
     return list(dict.fromkeys(YAML_KEY.findall(head))) if YAML_LIST.search(head[:1000]) else []
 

@@ -17,10 +17,10 @@ LEXICON = "lexicon.txt", "*.lexicon"
 
 
 def matches(path: Path, reading: Reading) -> bool:
-    lines = [line.split() for _, line in first_lines(path, reading, 20)]
-    rows = [words for words in lines if _is_row(words) and is_audio_name(words[1])]
-    named = lines and "\t" in first_lines(path, reading, 1)[0][1] and lines[0] not in rows  # a TSV's header
-    return len(rows) >= max(1, len(lines) / 2) and not named
+    lines = [line for _, line in first_lines(path, reading, 20)]
+    rows = [line for line in lines if _is_row(words := line.split()) and is_audio_name(words[1])]
+    tsv_header = bool(rows) and "\t" in lines[0] and lines[0] != rows[0]
+    return len(rows) >= max(1, len(lines) / 2) and not tsv_header
 
 
 def _is_row(words: list[str]) -> bool:
