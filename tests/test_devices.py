@@ -1,6 +1,7 @@
 """What can be known of the GPU path without a GPU."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -11,6 +12,8 @@ from toys import Gan, Troubled, TwoTerms
 
 import legato
 from legato import machine
+from legato.api.budget import agreed
+from legato.api.run_folder import Choices
 from legato.distributed.devices import device_for
 from legato.distributed.world import World
 from legato.recipes.loading import load_recipe
@@ -107,3 +110,9 @@ def test_a_parent_cgroups_limits_are_respected(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "membership")
     assert (machine.granted_cores(), machine.granted_memory()) == (1, 12345)
+
+
+def test_ranks_on_unlike_gpus_agree_on_what_the_weakest_can_do():
+    both = [Choices(100, 60e9, "bf16", "A100"), Choices(100, 9e9, "fp16", "T4")]
+    chosen = agreed(both[0], SimpleNamespace(gather=lambda _: both))
+    assert (chosen.memory_bytes, chosen.precision) == (9e9, "fp16")

@@ -154,4 +154,19 @@ def test_init_takes_all_of_a_model_or_nothing(store, held_out, tmp_path):
             settings=SMALL | {"model.encoder.blocks": 2},
             init=tmp_path / "first",
         )
+    with pytest.raises(LegatoError, match=r"model\.features\.step_ms=15"):
+        faster = SMALL | {"model.features.step_ms": 10}
+        legato.train(CTC, store, out=tmp_path / "no", settings=faster, init=tmp_path / "first")
     assert not (tmp_path / "no").exists()
+    with pytest.raises(LegatoError, match=r"another --init \(none\)"):
+        legato.train(CTC, store, out=tmp_path / "first", settings=SMALL, init=tmp_path / "next")
+
+
+def test_a_validation_that_fails_loses_no_training(store, held_out, tmp_path):
+    class Greedy(TwoTerms):
+        def score(self, batch):
+            raise torch.OutOfMemoryError("injected")
+
+    with pytest.raises(LegatoError, match="Validation ran out of memory at step 3"):
+        legato.train(Greedy(), store, held_out, out=tmp_path, settings={"train.steps": 3})
+    assert (tmp_path / "checkpoints" / "step-00000003").is_dir()

@@ -51,6 +51,8 @@ def texts(rows):
         ),
         ("u0|one two|anna\nu1|three four|anna\nu2|five six|bo", ["one two", "three four", "five six"]),
         ("u0|0|สวัสดีครับ\nu1|1|ขอบคุณมาก", ["สวัสดีครับ", "ขอบคุณมาก"]),
+        ('client_id\tpath\tsentence\tage\nx\tu0\t"a\tb"\t\nx\tu1.wav\t"c\nd"\t', ["a\tb", "c\nd"]),
+        ("u0|Mr. A|Mister A|\nu1|b|b|", ["Mister A", "b"]),
         ("u0|a\nu1|b|c\nu2|d\nu3|e", ["a", "<row has too many cells>", "d", "e"]),
         (b"path,text\nu0.wav,caf\xc3\xa9\nu1.wav,caf\xe9", ["café", "<line is not valid text>"]),
     ],

@@ -120,3 +120,15 @@ def test_sixteen_bits_follow_the_same_loss_curve(store, tmp_path, precision):
     )
     assert half["precision"] == precision
     assert half["loss"] == pytest.approx(exact["loss"], rel=0.2)
+
+
+def test_trouble_in_a_later_phase_undoes_the_earlier_one(store, tmp_path):
+    class Spoilt(Gan):
+        def forward(self, batch):
+            spoil = torch.nan if batch.phase == "generator" else 1
+            return legato.Loss({name: term * spoil for name, term in super().forward(batch).items()})
+
+    task = Spoilt()
+    with pytest.raises(LegatoError, match="not finite in 3 updates"):
+        legato.train(task, store, out=tmp_path, settings={"train.steps": 3})
+    torch.testing.assert_close(task.state_dict(), Gan().state_dict(), rtol=0, atol=0)

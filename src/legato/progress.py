@@ -28,7 +28,7 @@ class _ConsoleHandler(logging.Handler):
 
 if not log.handlers:
     log.addHandler(_ConsoleHandler())
-    log.setLevel(logging.INFO)
+    log.setLevel(log.level or logging.INFO)
     log.propagate = False
 
 

@@ -1,5 +1,7 @@
 """Settles what a recipe leaves at `auto`: precision, memory per micro-batch and audio per update."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -56,3 +58,10 @@ def _batch_seconds(task: Task, ranks: int, memory: float, seconds: np.ndarray, t
     long, wordy = float(np.quantile(seconds, 0.9)), int(np.quantile(tokens, 0.9))
     per_rank = min(MOST_SECONDS_PER_RANK, long * max(1.0, memory // max(1.0, task.memory(1, long, wordy))))
     return float(np.ceil(min(per_rank * ranks, max(long * ranks, seconds.sum() / FEWEST_STEPS_PER_EPOCH))))
+
+
+def agreed(choices: Choices, world: World) -> Choices:
+    """Ranks on unlike GPUs must still split updates alike, and scale their gradients alike."""
+    everyone = world.gather(choices)
+    precision = min((one.precision for one in everyone), key=["fp32", "fp16", "bf16"].index)
+    return replace(choices, memory_bytes=min(one.memory_bytes for one in everyone), precision=precision)

@@ -50,6 +50,8 @@ def find_model(path: Path) -> Path:
 
 def load(path: PathLike, device: torch.device | str | None = None) -> "Model":
     """Load a run folder or its `model/` folder, by default onto a GPU if there is one."""
+    if device is not None and torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise LegatoError(f"PyTorch sees no GPU here, so it cannot use {device}. Leave the device out.")
     folder = find_model(Path(path))
     settings = load_recipe(folder / RECIPE).model
     if settings is None:
@@ -109,6 +111,8 @@ class Model:
 
 
 def _samples(audio: np.ndarray | torch.Tensor) -> np.ndarray:
+    if isinstance(audio, torch.Tensor) and audio.is_floating_point():
+        audio = audio.float()  # NumPy has no bf16
     samples = audio.detach().cpu().numpy() if isinstance(audio, torch.Tensor) else np.asarray(audio)
     if samples.ndim != 1 or not (samples.dtype.kind == "f" or samples.dtype == np.int16):
         raise LegatoError(f"Give one channel of float or int16 samples, not {samples.dtype} {samples.shape}.")

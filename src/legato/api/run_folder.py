@@ -84,6 +84,14 @@ class RunFolder:
             if header["identity"][field] != getattr(identity, field):
                 raise self._foreign(f"{noun} ({header['names'][field] or 'none'}, as it was then)")
 
+    def start(self) -> str | None:
+        """The model that the run was started from."""
+        return self._header()["names"]["init"]
+
+    def check_start(self, init: Path | None) -> None:
+        if self.claimed and init is not None and str(init.resolve()) != self.start():
+            raise self._foreign(f"--init ({self.start() or 'none'})")
+
     def choices(self) -> Choices | None:
         return Choices(**self._header()["choices"]) if self.claimed else None
 

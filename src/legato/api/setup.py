@@ -12,15 +12,16 @@ import torch
 from legato.api import budget
 from legato.api.inspection import model_of, tokenizer_for
 from legato.api.model import find_model, write_header
-from legato.api.run_folder import Choices, Identity, RunFolder
+from legato.api.run_folder import RECIPE, Choices, Identity, RunFolder
 from legato.api.screening import check
 from legato.batching import plan as planning
 from legato.batching.noise import Surroundings
 from legato.distributed.world import World
 from legato.errors import LegatoError
 from legato.files import atomic, fingerprint
-from legato.models.recognition import RecognitionTask
+from legato.models.recognition import RecogniserSettings, RecognitionTask
 from legato.progress import log
+from legato.recipes.loading import load_recipe
 from legato.recipes.schema import Recipe
 from legato.store.mix import Mix
 from legato.store.packing import Source, open_source
@@ -63,6 +64,7 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     """The leader goes first, and keeps the folder's lock in `held`. To the others it is a resumed run."""
     recipe, folder = request.recipe, RunFolder(request.out)
     folder.check_recipe(recipe)
+    folder.check_start(request.init)
     rate = model_of(recipe).features.sample_rate if request.task is None else request.task.sample_rate
     if (weights := recipe.data.weights) is not None and len(weights) != len(request.train):
         raise LegatoError(
@@ -114,6 +116,8 @@ def _task(request: Request, folder: RunFolder, train: Mix) -> Task:
     task = request.task
     if task is None:
         model = model_of(request.recipe)
+        if start is not None:
+            _check_start(start, model)
         saved = folder.model if folder.claimed else start
         if saved is None:
             tokenizer = tokenizer_for(model, train)
@@ -125,6 +129,19 @@ def _task(request: Request, folder: RunFolder, train: Mix) -> Task:
         load_weights(task, start / WEIGHTS)
         log.info(f"Starting from all the weights of {start}")
     return task
+
+
+def _check_start(start: Path, model: RecogniserSettings) -> None:
+    """Weights of the right shapes may still have been trained on other features or tokens."""
+    if (theirs := load_recipe(start / RECIPE).model) is None:
+        return
+    for key, value in theirs.features:
+        if value != (ours := getattr(model.features, key)):
+            raise LegatoError(
+                f"{start} has model.features.{key}={value}, and the recipe has {ours}. Match them."
+            )
+    if theirs.text != model.text:
+        log.warning(f"The tokenizer is that of {start}, whatever model.text says.")
 
 
 def _shapes(task: Task) -> str:
@@ -149,6 +166,7 @@ def _claim(
             task.tokenizer.save(folder.model)
     trained = ", ".join(str(_name(source)) for source in request.train)
     names = {"task": type(task).__name__, "train": trained, "valid": _name(request.valid)}
+    names["init"] = folder.start() if folder.claimed else _name(request.init and request.init.resolve())
     folder.claim(request.recipe, identity, names, choices)
     for action, name in LISTS.items():
         if screening.counts(action):

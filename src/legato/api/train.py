@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, cast
 
 import torch
 
-from legato.api.budget import fits_within
+from legato.api.budget import agreed, fits_within
 from legato.api.setup import Request, Setup, set_up
 from legato.api.summary import announce, summarise
 from legato.batching.feed import Feed
@@ -77,6 +78,7 @@ def _train_rank(request: Request, world: World) -> dict[str, Any]:
         held.enter_context(share_of_cores(world.local_ranks))
         with world.leader_first():
             setup = set_up(request, world, held)
+        setup = replace(setup, choices=agreed(setup.choices, world))
         with full_disk(request.out):
             history = _run(setup, world)
         summary = summarise(setup, world, history)

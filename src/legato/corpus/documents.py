@@ -11,7 +11,7 @@ import yaml
 
 from legato.corpus import limits
 from legato.corpus.compression import first_bytes
-from legato.corpus.encoding import wide_or_marked
+from legato.corpus.encoding import is_binary, wide_or_marked
 from legato.corpus.lines import numbered_lines, whole_text
 from legato.corpus.rows import Rejected
 from legato.corpus.source import Reading
@@ -51,10 +51,9 @@ def records(path: Path, reading: Reading) -> Records:
 
 def _head(path: Path) -> str:
     head = first_bytes(path)
-    wide = wide_or_marked(head[:1024])
-    return (
-        "" if b"\0" in head[:1024] and not wide else head.decode(wide or "utf-8", "replace").lstrip("\ufeff")
-    )
+    if is_binary(head[:1024]):
+        return ""
+    return head.decode(wide_or_marked(head[:1024]) or "utf-8", "replace").lstrip("\ufeff")
 
 
 def _is_json(head: str) -> bool:

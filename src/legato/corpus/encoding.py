@@ -48,6 +48,11 @@ def wide_or_marked(head: bytes) -> str | None:
     return None
 
 
+def is_binary(head: bytes) -> bool:
+    """A stray zero or two may be damage in a text."""
+    return head.count(0) > 2 and not wide_or_marked(head)
+
+
 @lru_cache(64)
 def _from_bytes(path: Path, *_version: int) -> str:
     lines = [line for line in _evidence(path).splitlines() if not line.isascii()]

@@ -10,7 +10,7 @@ from typing import TextIO
 
 from legato.corpus import limits
 from legato.corpus.compression import first_bytes, open_bytes
-from legato.corpus.encoding import encoding_of, wide_or_marked
+from legato.corpus.encoding import encoding_of, is_binary
 from legato.corpus.rows import Rejected
 from legato.corpus.source import Reading
 from legato.errors import LegatoError
@@ -49,7 +49,7 @@ def numbered_lines(path: Path, reading: Reading) -> Iterator[Line | Rejected]:
 def first_lines(path: Path, reading: Reading, most: int = 200) -> list[Line]:
     """For telling formats apart. A folder or a binary file has none."""
     head = first_bytes(path, 2**10)
-    if not head or (b"\0" in head and not wide_or_marked(head)):
+    if not head or is_binary(head):
         return []
     return [line for line in islice(numbered_lines(path, reading), most) if isinstance(line, tuple)]
 

@@ -89,7 +89,7 @@ class _Shape:
             if isinstance(entry, Rejected):
                 yield entry
             elif entry[0] >= self._table.first_line:
-                if self._quoting is Quoting.CSV and leaves_quote_open(entry[1], self._separator):
+                if leaves_quote_open(entry[1], self._separator):
                     waiting.extend(islice(lines, CELL_LINES - len(waiting)))
                     entry = entry[0], self._join(entry[1], waiting)
                 yield entry
@@ -128,6 +128,9 @@ class _Shape:
 
     def _cells(self, line: str) -> list[str]:
         cells = split_cells(line, self._separator, self._quoting)
+        if self._quoting is not Quoting.CSV and (len(cells) > self._width or "\n" in line):
+            quoted = split_cells(line, self._separator)  # a spreadsheet has saved it, and hid a separator
+            cells = quoted if len(quoted) == self._width else cells
         if len(cells) < self._width and line.count(self._separator) == self._width - 1:
             return split_cells(line, self._separator, Quoting.LITERAL)  # two stray quotes met
         if len(cells) > self._width and self._open_ended:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from legato.errors import LegatoError
 
 BUCKET_BYTES = 16 * 2**20
+ALIGNMENT = 16  # values; CUDA's fused kernels read whole vectors only from aligned tensors
 
 
 @dataclass
@@ -32,7 +33,8 @@ class Exchange:
     def __init__(self, parameters: Sequence[nn.Parameter], ranks: int, notes: int) -> None:
         self._parameters, self._ranks = list(parameters), ranks
         # The notes come first in memory, beside the first layers, whose gradients come last.
-        edges = list(accumulate((parameter.numel() for parameter in parameters), initial=notes))
+        sizes = notes, *(parameter.numel() for parameter in parameters)
+        edges = list(accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes))
         self._flat = parameters[0].new_zeros(edges[-1])
         self.notes = self._flat[:notes]
         self.gradients = [

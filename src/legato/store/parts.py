@@ -104,9 +104,7 @@ class PartWriter:
         return file.getbuffer()
 
     def _facts(self, row: Row, samples: np.ndarray) -> Entry:
-        name, text, speaker = (
-            unicodedata.normalize("NFC", s or "").strip() for s in (row.id, row.text, row.speaker)
-        )
+        name, text, speaker = (_clean(s or "") for s in (row.id, row.text, row.speaker))
         low, high, checksum = int(samples.min()), int(samples.max()), xxhash.xxh3_64_intdigest(samples.data)
         clipped = 0
         if max(high, -low) >= FULL_SCALE:
@@ -124,6 +122,11 @@ class PartWriter:
             # Paths stay out of this: a corpus that moved is the same corpus, and its runs resume.
             "digest": xxhash.xxh3_64_intdigest(json.dumps([name, text, speaker, checksum]).encode()),
         }
+
+
+def _clean(text: str) -> str:
+    """Only what cannot be seen is changed: decomposed accents, no-break spaces, and space at the ends."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
 
 
 def _valid(text: str) -> str:

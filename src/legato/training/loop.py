@@ -3,6 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+import torch
+
 from legato.batching.feed import Feed, Update
 from legato.distributed.signals import on_stop_signal
 from legato.distributed.world import World
@@ -87,11 +89,20 @@ class Loop:
         """Catch up with the device, then validate, log and save what is due."""
         while self._pending:
             self._read(write=len(self._pending) > 1)  # this step's row waits for its validation
-        result = self._validate() if validate else None
+        try:
+            result = self._validate() if validate else None
+        except Exception:
+            self._save()  # the training itself is sound
+            self.checkpoints.wait()
+            raise
         if result or row or self.history.step % self.every.log == 0:
             self.monitor.write_row(result)
         best = result is not None and self.history.model_step == self.history.step
-        if self.world.leads and (save or best or self._stopping):
+        if save or best or self._stopping:
+            self._save()
+
+    def _save(self) -> None:
+        if self.world.leads:
             self.recorder.enter(Cause.CHECKPOINT)
             self.checkpoints.save(self.updater.task, self.updater.state(), self.history)
 
@@ -99,8 +110,14 @@ class Loop:
         assert self.scorer is not None
         self.recorder.enter(Cause.VALIDATE)
         self.world.copy_from_leader(self.updater.buffers())  # score the model that will be saved
-        with self.updater.precision.autocast():
-            result = self.scorer()
+        try:
+            with self.updater.precision.autocast():
+                result = self.scorer()
+        except torch.OutOfMemoryError as error:
+            raise LegatoError(
+                f"Validation ran out of memory at step {self.history.step}. Run the same command with a lower "
+                "batch.memory_gb, which resumes. If one long clip is the cause, cut it into shorter ones."
+            ) from error
         if (goal := self.updater.task.goal) not in result.measures:
             raise LegatoError(f"The task's goal is {goal!r}, but it scores only {list(result.measures)}.")
         self.history.validated(result.measures, goal)
@@ -115,9 +132,9 @@ class Loop:
                 f"A rank ran out of memory at step {outcome.step}. Run the same command with a lower "
                 "batch.memory_gb: it resumes from the last checkpoint, with the same clips in each update."
             )
-        if self._skips >= MOST_SKIPS:
+        if self._skips >= min(MOST_SKIPS, self.feed.steps.stop):
             raise LegatoError(
-                f"The loss or its gradient was not finite in {MOST_SKIPS} updates in a row, up to step "
+                f"The loss or its gradient was not finite in {self._skips} updates in a row, up to step "
                 f"{outcome.step}. None of them changed the weights. "
                 "Try a lower optimizer.rate or precision=fp32, with a new --out."
             )

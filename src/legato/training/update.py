@@ -111,7 +111,7 @@ class Updater:
         recorder.enter(Cause.FORWARD)
         self._seed_dropout(update.step)
         counts = self.task.counts(update.sizes)
-        before = [buffer.clone() for buffer in self.buffers()]
+        before = [tensor.clone() for tensor in self._exposed()]
         trouble = torch.zeros((), dtype=torch.bool, device=self._world.device)
         norms = []
         for part in self._parts:
@@ -123,10 +123,17 @@ class Updater:
             recorder.enter(Cause.OPTIMIZER)
             norm, trouble = self._step(part, factor, trouble)
             norms.append(norm)
-        for buffer, old in zip(self.buffers(), before, strict=True):
-            buffer.copy_(old.where(trouble, buffer))
+        for tensor, old in zip(self._exposed(), before, strict=True):
+            tensor.copy_(old.where(trouble, tensor))
         self.precision.adapt(trouble)
         return self._report(update, factor, torch.stack(norms).norm(), trouble)
+
+    def _exposed(self) -> list[Tensor]:
+        """What changes before all trouble is known, and may have to be put back: buffers and early phases."""
+        tensors = self.buffers()
+        for part in self._parts[:-1]:
+            tensors += [*(weight.detach() for weight in part.parameters), *part.optimizer.state().values()]
+        return tensors
 
     def _seed_dropout(self, step: int) -> None:
         """With draws that depend on the step alone, a checkpoint needs no generator state."""
@@ -164,11 +171,15 @@ class Updater:
         if (
             not isinstance(loss, Mapping)
             or set(loss) != set(part.terms)
-            or any(t.ndim for t in loss.values())
+            or not all(isinstance(term, Tensor) and not term.ndim for term in loss.values())
         ):
-            found = {k: tuple(t.shape) for k, t in loss.items()} if isinstance(loss, Mapping) else type(loss)
+            found = (
+                {k: tuple(t.shape) if isinstance(t, Tensor) else t for k, t in loss.items()}
+                if isinstance(loss, Mapping)
+                else type(loss)
+            )
             raise LegatoError(
-                f"The task's forward must return a Loss with one scalar for each of {part.terms}, "
+                f"The task's forward must return a Loss with one scalar tensor for each of {part.terms}, "
                 f"the terms that its `counts` and `phases` name. It returned {found}."
             )
         dtype = part.exchange.notes.dtype

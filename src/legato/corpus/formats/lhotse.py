@@ -149,7 +149,9 @@ def _list(value: Any) -> list[Any]:
 
 
 def _time(record: Record, key: str) -> float:
-    return seconds_of(record.get(key), key) or 0.0
+    if (seconds := seconds_of(record.get(key, 0), key)) is None:
+        raise BadRow(f"the {key} is empty")
+    return seconds
 
 
 def _supervisions(cut: Record) -> Iterator[Any]:

@@ -29,7 +29,7 @@ def read(path: Path, reading: Reading) -> Rows:
 
 
 def _transcripts(path: Path) -> Iterator[Path]:
-    if path.is_file() and path.name.endswith(SUFFIX):
+    if path.is_file() and path.name.lower().endswith(SUFFIX):
         yield path
     for folder, names in files_under(path):
-        yield from (folder / name for name in names if name.endswith(SUFFIX))
+        yield from (folder / name for name in names if name.lower().endswith(SUFFIX))

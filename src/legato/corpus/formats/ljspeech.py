@@ -28,7 +28,7 @@ def read(path: Path, reading: Reading) -> Rows:
     usual = table.audio == 0 and table.header is None and not reading.corpus.columns
     pairs = [(row[1], row[2]) for row in table.sample if len(row) > 2 and row[2]]
     # In a file of two columns, a third is a normalised text only if it looks like one.
-    three = pairs and (table.width == 3 or (table.width == 2 and _alike(pairs)))
+    three = pairs and (_alike(pairs) if table.width == 2 else table.width == 3 or not any(table.column(3)))
     roles = _three_columns(table, pairs) if usual and three else roles_of(table, reading)
     return read_table(table, roles, reading, quoting, "wavs", amend=_raw_if_not_normalised)
 
