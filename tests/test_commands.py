@@ -99,7 +99,8 @@ def test_unusable_clips_are_shown_by_inspect_and_set_aside_by_train(tmp_path, cl
         (2, "empty transcript"),
         (3, "too short for its transcript"),
     ]
-    result = cli("train", "conformer-ctc-tiny", "--train", path, "--out", tmp_path / "run", *WORDS, "--json")
+    command = "train", "conformer-ctc-tiny", "--train", path, "--out", tmp_path / "run"
+    result = cli(*command, *WORDS, "check.most_lost=0.7", "--json")
     assert "Set aside 2 of 3 clips" in result.err
     assert json.loads(result.out) == json.loads((tmp_path / "run" / "summary.json").read_text())
     assert read_lines(tmp_path / "run" / "set_aside.jsonl") == problems
@@ -117,7 +118,7 @@ def test_unusable_clips_are_shown_by_inspect_and_set_aside_by_train(tmp_path, cl
         ("train conformer-ctc --train lost.jsonl --out empty.jsonl", "is a file"),
         ("evaluate run lost.jsonl", "run does not exist"),
         ("transcribe . gone.wav", "gone.wav does not exist"),
-        ("pack . --out run", "Name one of them: lost.jsonl"),
+        ("pack . --out run", "give --audio-root"),
     ],
 )
 def test_a_mistake_gets_one_message_and_status_2(tmp_path, monkeypatch, cli, line, message):

@@ -108,7 +108,7 @@ def test_a_forward_that_breaks_the_contract_is_told_how(store, tmp_path):
     class Unnamed(TwoTerms):
         counts = legato.Task.counts
 
-    with pytest.raises(LegatoError, match=r"one scalar for each of \['loss'\]"):
+    with pytest.raises(LegatoError, match=r"one scalar tensor for each of \['loss'\]"):
         legato.train(Unnamed(), store, out=tmp_path, settings=SHORT)
 
 

@@ -115,8 +115,8 @@ class Loop:
                 result = self.scorer()
         except torch.OutOfMemoryError as error:
             raise LegatoError(
-                f"Validation ran out of memory at step {self.history.step}. Run the same command with a lower "
-                "batch.memory_gb, which resumes. If one long clip is the cause, cut it into shorter ones."
+                f"Validation ran out of memory at step {self.history.step}. Run the same command with a "
+                "lower batch.memory_gb, which resumes. If one long clip is the cause, cut it in pieces."
             ) from error
         if (goal := self.updater.task.goal) not in result.measures:
             raise LegatoError(f"The task's goal is {goal!r}, but it scores only {list(result.measures)}.")
