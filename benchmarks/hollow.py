@@ -15,11 +15,12 @@ from legato.store.index import BATCH
 RATE = 16_000
 
 
-def hollow_store(folder: Path, clips: int, table: str = "librispeech_train_clean_100") -> Path:
-    """Lengths and text lengths are drawn from a real table; seconds are moved by up to 5 ms."""
+def hollow_store(folder: Path, clips: int, table: str, mean: float | None = None) -> Path:
+    """Lengths and text lengths are drawn from a real table, stretched to `mean` seconds, and jittered."""
     with corpus(f"lengths/{table}.tsv").open() as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
     seconds = np.array([float(row["seconds"]) for row in rows])
+    seconds *= mean / seconds.mean() if mean else 1
     texts = pa.array(["a" * int(row.get("characters", 1)) for row in rows])
     folder.mkdir()
     random, sizes = np.random.default_rng(0), []

@@ -9,9 +9,20 @@ import numpy as np
 import legato
 from benchmarks.common import announce, in_fresh_process, memory_mb, print_table, scratch
 from benchmarks.hollow import hollow_store
+from legato.store.checks import characters
+from legato.store.mix import Mix
 
+TOKENS = "tokens.npy"
 SIZES = 1_500_000, 15_000_000
+TABLE, MEAN = "librispeech_train_clean_100", 14.4  # 60,000 hours at the larger size
 RANKS, SECONDS_PER_RANK, STEPS = 512, 200, 100
+
+
+def prepare(path: Path, clips: int) -> Path:
+    """Token counts go to a file, as those of a derived column do."""
+    hollow_store(path, clips, TABLE, MEAN)
+    np.save(path / TOKENS, characters(Mix(legato.Store(path))).astype(np.int64))
+    return path
 
 
 def measure(path: Path) -> list[str]:
@@ -20,10 +31,7 @@ def measure(path: Path) -> list[str]:
     store = open_store(path)
     seconds = store.seconds
     opened = time.perf_counter()
-    # Offsets alone give the texts' lengths, as they do for the tokens of a derived column.
-    tokens = np.concatenate(
-        [np.diff(np.frombuffer(c.buffers()[1], np.int32)) for c in store.column("text").chunks]
-    )
+    tokens = np.load(path / TOKENS)
     plan = make_plan(seconds, tokens, RANKS * SECONDS_PER_RANK, speeds=(0.9, 1.0, 1.1))
     plan.update(0)
     planned, peak = time.perf_counter(), memory_mb()
@@ -51,7 +59,7 @@ def main() -> None:
         f"A large index: LibriSpeech's lengths, {RANKS} ranks of {SECONDS_PER_RANK} s, three speeds", "numpy"
     )
     with scratch() as folder:
-        rows = [in_fresh_process(measure, hollow_store(folder / str(clips), clips)) for clips in SIZES]
+        rows = [in_fresh_process(measure, prepare(folder / str(clips), clips)) for clips in SIZES]
     print_table(
         ["Clips", "Hours", "Open, s", "Plan an epoch, s", "Peak MB", "Median step, ms", "Slowest step, ms"],
         rows,

@@ -22,7 +22,7 @@ import os, sys, legato.store.workshop
 from legato.store.parts import PartWriter
 real = PartWriter._facts
 PartWriter._facts = lambda self, row, samples: os._exit(9) if row.id == "clip39" else real(self, row, samples)
-legato.store.workshop.granted_cores = lambda: 1
+legato.store.workshop.granted_cores = lambda: 0
 legato.pack(*sys.argv[1:])
 """
 

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
+_CHUNK = 2**15  # the hash's temporaries then stay in the processor's cache
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -31,7 +32,11 @@ def keys(items: np.ndarray, *context: int) -> np.ndarray:
 
 
 def uniform(items: np.ndarray, *context: int) -> np.ndarray:
-    return (keys(items, *context) >> np.uint64(11)) * 2.0**-53
+    numbers = np.empty(len(items))
+    for start in range(0, len(items), _CHUNK):
+        numbers[start : start + _CHUNK] = keys(items[start : start + _CHUNK], *context) >> np.uint64(11)
+    numbers *= 2.0**-53
+    return numbers
 
 
 def permutation(count: int, *context: int) -> np.ndarray:

@@ -88,9 +88,8 @@ class Plan:
         if not window_seconds > 0:
             raise LegatoError("A plan's `window_seconds` must be positive.")
         windows = min(self.steps_per_epoch, math.ceil(audio / window_seconds)) if self.windowed else 1
-        self._windows = (
-            np.arange(windows + 1) * self.steps_per_epoch // windows
-        ).tolist()  # their first steps
+        firsts = np.arange(windows + 1) * self.steps_per_epoch // windows
+        self._windows: list[int] = firsts.tolist()  # the first step of each, and the end
 
     def epoch(self, number: int) -> range:
         """The steps of an epoch. Both count from 0, and steps count on across epochs."""
@@ -207,9 +206,8 @@ class Plan:
     def _arrange(self, epoch: int) -> _Epoch:
         clips = self._members(epoch)
         if self.windowed:
-            clips = clips[
-                np.argsort(draws.keys(self._extents[clips], self.seed, epoch, _Draw.EXTENT), kind="stable")
-            ]
+            turns = draws.keys(self._extents[clips], self.seed, epoch, _Draw.EXTENT)
+            clips = clips[np.argsort(turns, kind="stable")]
         seconds = self.seconds[clips]
         seconds /= self._speed(clips, epoch)
         bounds = _edges(seconds, self.steps_per_epoch)[self._windows] if self.windowed else [0, len(clips)]

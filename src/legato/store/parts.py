@@ -2,12 +2,13 @@
 
 import io
 import json
+import os
 import threading
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,7 @@ from legato.store.blocks import Block, Job
 from legato.store.originals import describe
 
 OVERRUN_SECONDS = 0.1  # manifests round their times, so a last segment may end a little past the file
+WRITE_BEHIND = 2**22  # bytes
 FULL_SCALE = 32_100  # resampling and lossy codecs leave a clipped peak a little below the limit
 
 EXTRA = [("position", pa.int64()), ("digest", pa.uint64()), ("reason", pa.string()), ("detail", pa.string())]
@@ -63,6 +65,8 @@ class PartWriter:
                 else:
                     size = samples.nbytes if shard is None else shard.write(self._encoded(samples))
                     entry |= self._facts(row, samples) | {"shard": number, "offset": offset, "size": size}
+                    if shard is not None and offset // WRITE_BEHIND < (offset + size) // WRITE_BEHIND:
+                        _write_behind(shard)
                     offset += size
                 entries.append(entry)
                 self._tick(isinstance(row, Rejected))
@@ -122,6 +126,12 @@ class PartWriter:
             # Paths stay out of this: a corpus that moved is the same corpus, and its runs resume.
             "digest": xxhash.xxh3_64_intdigest(json.dumps([name, text, speaker, checksum]).encode()),
         }
+
+
+def _write_behind(file: IO[bytes]) -> None:
+    """Start writing to the disk now, and reuse the pages that are done. Fresh ones are slow to come by."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _clean(text: str) -> str:

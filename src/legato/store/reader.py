@@ -70,19 +70,23 @@ class Store:
             self.sample_rate, self.total_seconds = int(header["sample_rate"]), float(header["seconds"])
             self.format, self.fingerprint = str(header["format"]), str(header["fingerprint"])
             self.storage, self._index_hash = str(header["storage"]), header["index_hash"]
-            self._open_index(header["clips"])
+            self._length, self._numbers = int(header["clips"]), dict[str, np.ndarray]()
+            self._open_index()
             self._open_shards(header["shard_bytes"])
         except (KeyError, TypeError, ValueError, OSError, EOFError, pa.ArrowException) as error:
             raise self._damaged(f"{type(error).__name__}: {error}") from error
-        self._numbers: dict[str, np.ndarray] = {}
 
-    def _open_index(self, clips: int) -> None:
+    def _open_index(self) -> None:
         if (self.path / layout.INDEX).stat().st_size <= HASHED_AT_ONCE:
             self._check_index()
-        self._index = pa.ipc.open_file(pa.memory_map(str(self.path / layout.INDEX))).read_all()
-        self._columns = {name: self._index[name] for name in layout.SCHEMA.names}
-        if len(self._index) != clips or self.storage not in layout.STORAGES or self.sample_rate <= 0:
+        if len(self.samples) != len(self) or self.storage not in layout.STORAGES or self.sample_rate <= 0:
             raise self._damaged(f"{layout.HEADER} does not match the index")
+
+    @cached_property
+    def _columns(self) -> dict[str, Any]:
+        with self._reading():
+            index = pa.ipc.open_file(pa.memory_map(str(self.path / layout.INDEX))).read_all()
+        return {name: index[name] for name in layout.SCHEMA.names}
 
     def _check_index(self) -> None:
         if layout.file_hash(self.path / layout.INDEX) != self._index_hash:
@@ -106,7 +110,7 @@ class Store:
         return f"Store({str(self.path)!r})"
 
     def __len__(self) -> int:
-        return len(self._index)
+        return self._length
 
     def __getitem__(self, position: int) -> Clip:
         position = range(len(self))[position]
@@ -128,9 +132,15 @@ class Store:
         ]
 
     def numbers(self, name: str) -> np.ndarray:
-        """A numeric column of the index, read on first use."""
+        """A numeric column of the index, read on first use. A map would bring in the texts around it."""
         if name not in self._numbers:
-            self._numbers[name] = self._columns[name].to_numpy()
+            only = pa.ipc.IpcReadOptions(
+                included_fields=[layout.SCHEMA.get_field_index(name)], use_threads=False
+            )
+            with self._reading(), pa.OSFile(str(self.path / layout.INDEX)) as file:
+                index = pa.ipc.open_file(file, options=only)
+                batches = [np.array(index.get_batch(n)[0]) for n in range(index.num_record_batches)]
+            self._numbers[name] = np.concatenate(batches)
         return self._numbers[name]
 
     @property
@@ -223,7 +233,7 @@ class Store:
         except (EOFError, ValueError, soundfile.SoundFileError) as error:
             raise self._damaged(str(error)) from error
         except OSError as error:
-            raise LegatoError(f"Cannot read the store {self.path}: {error.strerror}.") from error
+            raise LegatoError(f"Cannot read the store {self.path}: {error.strerror or error}.") from error
 
 
 def _from_flac(content: np.ndarray) -> np.ndarray:

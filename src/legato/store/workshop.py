@@ -35,7 +35,7 @@ class Workshop:
         self, survey: Survey, target: Path, rank: int = 0, ranks: int = 1, local_ranks: int = 1
     ) -> None:
         self._survey, self._target, self._rank, self._ranks = survey, target, rank, ranks
-        self._threads = max(1, granted_cores() // local_ranks)
+        self._threads = granted_cores() // local_ranks + 1  # one more, for while another waits for the disk
         self._folder = target.with_name(f".{target.name}.{survey.origin}{SUFFIX}")
         self._lock = target.with_name(f".{target.name}.lock")
         self._stop, self._counting = threading.Event(), threading.Lock()
