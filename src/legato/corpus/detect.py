@@ -32,8 +32,9 @@ from legato.corpus.lines import first_lines
 from legato.corpus.paths import files_under, is_audio_name
 from legato.corpus.rows import Rows
 from legato.corpus.source import Corpus, Reading
-from legato.corpus.splits import of_split
+from legato.corpus.splits import of_split, splits_in
 from legato.errors import LegatoError, suggestion
+from legato.progress import note_once
 
 
 class Format(Protocol):
@@ -134,6 +135,10 @@ def _in_folder(given: Path, path: Path, reading: Reading) -> list[Part]:
 
     def whole(found: Format) -> list[Part]:
         children = [child for child in sorted(path.iterdir()) if child.is_dir()]
+        if split is None and len(several := splits_in(children, path)) > 1:
+            note_once(
+                f"All splits of {given} ({', '.join(several)}) are read. To pick one: '{given}#{several[0]}'."
+            )
         return [Part(found, one, plain) for one in (of_split(children, path, split) if split else [path])]
 
     if chosen in (kaldi.NAME, librispeech.NAME, folder.NAME):

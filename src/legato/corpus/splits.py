@@ -22,9 +22,13 @@ def _words(file: Path, folder: Path) -> list[str]:
     return re.findall(r"[a-z]+", str(file.relative_to(folder)).lower())
 
 
+def splits_in(files: Sequence[Path], folder: Path) -> list[str]:
+    return sorted({ALIASES[word] for file in files for word in _words(file, folder) if word in ALIASES})
+
+
 def of_split(files: Sequence[Path], folder: Path, split: str | None) -> list[Path]:
     """The files whose names, or whose folders' names, say that they belong to `split`."""
-    found = sorted({ALIASES[word] for file in files for word in _words(file, folder) if word in ALIASES})
+    found = splits_in(files, folder)
     if split is None:
         if len(found) > 1:
             raise LegatoError(
