@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.common import corpus
-from legato.files import write_json
+from legato.files import file_hash, write_json
 from legato.store import layout
 from legato.store.blocks import MOST_ROWS
 from legato.store.index import BATCH
@@ -43,7 +43,7 @@ def hollow_store(folder: Path, clips: int, table: str, mean: float | None = None
         "clips": clips,
     }
     header |= {"seconds": sum(sizes) / layout.SAMPLE_BYTES / RATE, "format": "nemo", "fingerprint": "0" * 16}
-    header |= {"index_hash": layout.file_hash(folder / layout.INDEX), "shard_bytes": sizes}
+    header |= {"index_hash": file_hash(folder / layout.INDEX), "shard_bytes": sizes}
     write_json(folder / layout.HEADER, header)
     return folder
 

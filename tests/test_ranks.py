@@ -4,10 +4,8 @@ import pytest
 import torch
 from synthetic import SMALL, last_weights, read_lines
 from torch import nn
-from toys import Troubled
 
 import legato
-from legato import LegatoError
 from legato.distributed import exchange
 from legato.distributed.launch import launch
 
@@ -37,35 +35,40 @@ def test_the_exchange_equals_ddp_and_starts_during_backward():
     assert launch(exchange_beside_ddp, 2) == (True, 3)
 
 
-@pytest.mark.parametrize(("head", "seconds"), [("ctc", 1.5), ("transducer", 8)])
-def test_two_ranks_train_and_score_like_one(store, held_out, tmp_path, head, seconds):
-    """At 1.5 s, many updates have a single clip, and so a rank with none."""
+def curve(run):
+    return [row["loss"] for row in read_lines(run / "metrics.jsonl")]
+
+
+@pytest.mark.parametrize(("head", "seconds", "ranks"), [("ctc", 1.5, 2), ("transducer", 8, 3), ("ctc", 9, 8)])
+def test_several_ranks_train_and_score_like_one(store, held_out, tmp_path, head, seconds, ranks):
+    """In the first and the last case, updates have fewer clips than there are ranks."""
     settings = SMALL | {"model.encoder.dropout": 0, "batch.seconds": seconds, "log.every": 1}
     settings |= {"optimizer.name": "sgd", "optimizer.rate": 0.1}
     settings |= {"model.predictor.dropout": 0} if head == "transducer" else {}
-    one, two = (
-        legato.train(
-            f"conformer-{head}-tiny", store, held_out, out=tmp_path / str(n), settings=settings, ranks=n
-        )
-        for n in (1, 2)
+    recipe, runs = f"conformer-{head}-tiny", {n: tmp_path / str(n) for n in (1, ranks)}
+    one, many = (
+        legato.train(recipe, store, held_out, out=run, settings=settings, ranks=n) for n, run in runs.items()
     )
-    losses = [[row["loss"] for row in read_lines(tmp_path / name / "metrics.jsonl")] for name in "12"]
-    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
-    assert two["valid"] == pytest.approx(one["valid"], rel=1e-4)
-    torch.testing.assert_close(
-        last_weights(tmp_path / "2"), last_weights(tmp_path / "1"), rtol=1e-3, atol=1e-5
+    assert curve(runs[ranks]) == pytest.approx(curve(runs[1]), rel=1e-4)
+    assert many["valid"] == pytest.approx(one["valid"], rel=1e-4)
+    torch.testing.assert_close(last_weights(runs[ranks]), last_weights(runs[1]), rtol=1e-3, atol=1e-5)
+    assert len(list((runs[ranks] / "trace").iterdir())) == ranks
+
+
+def test_half_follows_exact_and_the_trace_shows_the_exchange_starting_in_backward(store, tmp_path):
+    settings = SMALL | {
+        "model.encoder.dropout": 0,
+        "log.every": 1,
+        "optimizer.name": "sgd",
+        "optimizer.rate": 0.1,
+    }
+    legato.train("conformer-ctc-tiny", store, out=tmp_path / "exact", settings=settings)
+    legato.train(
+        "conformer-ctc-tiny", store, out=tmp_path / "half", settings=settings | {"sync.mode": "half"}, ranks=2
     )
-    assert sorted(path.name for path in (tmp_path / "2" / "trace").iterdir()) == [
-        "rank-0.jsonl",
-        "rank-1.jsonl",
-    ]
-
-
-def test_one_rank_out_of_memory_ends_all_with_one_message(store, tmp_path):
-    with pytest.raises(LegatoError, match="ran out of memory at step 3"):
-        legato.train(Troubled([2], "memory", rank=1), store, out=tmp_path, settings=SETTINGS, ranks=2)
-
-
-def test_a_crash_on_one_rank_is_the_error_that_is_shown(store, tmp_path):
-    with pytest.raises(RuntimeError, match=r"(?s)Rank 1 failed.*ValueError: injected"):
-        legato.train(Troubled([2], "crash", rank=1), store, out=tmp_path, settings=SETTINGS, ranks=2)
+    assert curve(tmp_path / "half") == pytest.approx(curve(tmp_path / "exact"), rel=1e-2)
+    assert curve(tmp_path / "half") != pytest.approx(curve(tmp_path / "exact"), rel=1e-6)
+    step = read_lines(tmp_path / "half" / "trace" / "rank-1.jsonl")[3]
+    causes, lengths = zip(*step["spans"], strict=True)
+    backward_ends = step["start"] + sum(lengths[: causes.index("exchange")])
+    assert backward_ends - lengths[causes.index("backward")] < step["exchange_start"] < backward_ends

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import numpy as np
 import torch
@@ -92,9 +93,35 @@ class Troubled(legato.Task):
                 raise torch.OutOfMemoryError("injected")
             if self.trouble == "crash":
                 raise ValueError("injected")
+            if self.trouble == "hang":
+                time.sleep(600)
+            if self.trouble in ("SIGKILL", "SIGSTOP"):
+                os.kill(os.getpid(), getattr(signal, self.trouble))
+            if self.trouble == "drift":
+                self.output.bias.data += 1
+                return legato.Loss(loss=loss)
             loss = loss * torch.nan
         return legato.Loss(loss=loss)
 
 
 def _rank():
     return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+
+class Cramped(TwoTerms):
+    """On one rank, a batch of more than `room` clips runs out of memory halfway through backward."""
+
+    def __init__(self, room, rank=0):
+        super().__init__()
+        self.room, self.rank = room, rank
+
+    def forward(self, batch):
+        def fail(_):
+            raise torch.OutOfMemoryError("injected")
+
+        def arm(_module, _inputs, hidden):
+            if len(batch) > self.room and _rank() == self.rank and batch.step >= 2:
+                hidden.register_hook(fail)
+
+        with self.encoder.register_forward_hook(arm):
+            return super().forward(batch)

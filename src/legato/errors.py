@@ -1,4 +1,4 @@
-"""The one kind of error that a user can put right."""
+"""Errors that are shown without a traceback of their own."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class LegatoError(Exception):
     """A problem with the input or the machine. The message names the cause and the remedy."""
+
+
+class RankFailed(RuntimeError):
+    """A bug on one of several ranks. The message ends with that rank's traceback."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

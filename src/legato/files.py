@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from legato.errors import LegatoError
 
 PARTIAL = ".partial"
@@ -109,6 +111,14 @@ def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
 def fingerprint(content: Any) -> str:
     """A short name for any JSON value."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_hash(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def cache_folder() -> Path:

@@ -1,18 +1,21 @@
 """Settles what a recipe leaves at `auto`: precision, memory per micro-batch and audio per update."""
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
 
+from legato.api.memory import Trial, meter_for
 from legato.api.run_folder import Choices
 from legato.batching.split import Fits
 from legato.distributed.devices import device_name
 from legato.distributed.world import World
 from legato.machine import granted_memory
 from legato.recipes.schema import Recipe
+from legato.store.mix import Mix
 from legato.task import Task
-from legato.training.precision import choose_precision
+from legato.training.precision import Name, Precision, choose_precision
 
 CPU_BYTES = 1e9  # a CPU gains nothing from larger micro-batches
 GPU_SHARE = 0.7  # of the memory that the weights leave; the rest is for the allocator's slack
@@ -35,21 +38,34 @@ def fits_within(task: Task, budget: float) -> Fits:
 
 
 def choose(
-    recipe: Recipe, task: Task, world: World, seconds: np.ndarray, tokens: np.ndarray, before: Choices | None
+    recipe: Recipe,
+    task: Task,
+    world: World,
+    clips: Mix,
+    tokens: np.ndarray,
+    usable: np.ndarray,
+    before: Choices | None,
 ) -> Choices:
     """A resumed run keeps its batch size always, and the rest while it stays on the same kind of device."""
     device = device_name(world.device)
     kept = before if before is not None and before.device == device else None
+    size = sum(parameter.numel() for parameter in task.parameters())
+    precision = cast(Name, kept.precision) if kept else choose_precision(recipe.precision, world.device, size)
     if recipe.batch.memory_gb != "auto":
         memory = recipe.batch.memory_gb * 1e9
+    elif kept:
+        memory = kept.memory_bytes
     else:
-        memory = kept.memory_bytes if kept else memory_budget(task, world)
+        memory = memory_budget(task, world)
+        if meter := meter_for(world.device):
+            trial = Trial(task, clips, tokens, Precision(precision, world.device), world.device, meter)
+            memory = trial.budget(memory, usable)
     if recipe.batch.seconds != "auto":
         batch = recipe.batch.seconds
+    elif before:
+        batch = before.batch_seconds
     else:
-        batch = before.batch_seconds if before else _batch_seconds(task, world.ranks, memory, seconds, tokens)
-    size = sum(parameter.numel() for parameter in task.parameters())
-    precision = kept.precision if kept else choose_precision(recipe.precision, world.device, size)
+        batch = _batch_seconds(task, world.ranks, memory, clips.seconds[usable], tokens[usable])
     return Choices(batch, memory, precision, device)
 
 

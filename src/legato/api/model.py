@@ -90,7 +90,7 @@ class Model:
         store, world = open_source(source, self.sample_rate), World(self._device)
         scorer = Scorer(self.task, store, world, fits_within(self.task, memory_budget(self.task, world)))
         with share_of_cores(), Bar("Scoring", scorer.steps) as bar:
-            measures = {name: finite(value) for name, value in scorer(bar).measures.items()}
+            measures = {name: finite(value) for name, value in scorer(bar.update).measures.items()}
         return {"clips": len(store), "seconds": float(store.seconds.sum()), **measures}
 
     def _groups(self, parts: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:

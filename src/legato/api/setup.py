@@ -83,7 +83,7 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     if valid is not None and (doubts := check(task, Mix(valid), recipe).screening).counts(SET_ASIDE):
         log.warning(f"Validation scores every clip, though training would skip {doubts.describe(SET_ASIDE)}.")
     tokens, usable = checked.tokens, checked.screening.usable
-    choices = budget.choose(recipe, task, world, train.seconds[usable], tokens[usable], folder.choices())
+    choices = budget.choose(recipe, task, world, train, tokens, usable, folder.choices())
     plan = _plan(recipe, train, tokens, usable, choices.batch_seconds)
     if world.leads:
         held.enter_context(folder.locked())

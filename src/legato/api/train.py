@@ -1,5 +1,6 @@
 """`legato.train`: puts the loop together on every rank, and runs it."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -11,7 +12,7 @@ from typing import Any, cast
 
 import torch
 
-from legato.api.budget import agreed, fits_within
+from legato.api.budget import agreed
 from legato.api.setup import Request, Setup, set_up
 from legato.api.summary import announce, summarise
 from legato.batching.feed import Feed
@@ -20,9 +21,10 @@ from legato.distributed.devices import share_of_cores
 from legato.distributed.launch import launch
 from legato.distributed.world import World
 from legato.errors import LegatoError
-from legato.files import full_disk, write_json
+from legato.files import fingerprint, full_disk, write_json
 from legato.machine import bound_kernel_cache, keep_freed_memory
 from legato.progress import Bar, log
+from legato.recipes.files import PATH_KEYS, flatten
 from legato.recipes.loading import load_recipe
 from legato.store.packing import Source
 from legato.task import Task
@@ -34,7 +36,10 @@ from legato.training.loop import Intervals, Loop
 from legato.training.monitor import Monitor
 from legato.training.precision import Name, Precision
 from legato.training.scoring import Scorer
+from legato.training.supply import Supply
 from legato.training.update import Updater
+
+SAME_COMMAND = "Give all ranks the same command and corpus, and an --out that they all see."
 
 
 def train(
@@ -51,7 +56,7 @@ def train(
 
     Several training corpora are mixed, by `data.weights` if it is set.
     `settings` are recipe keys, such as `{"train.steps": 100}`. The same call again resumes. A Task ends
-    with the weights of the last step; `out/model` has the best. On Ctrl-C or SIGTERM the run saves, and
+    with the weights of the last step; `out/model` has the best. On a stop signal the run saves, and
     then raises KeyboardInterrupt.
     """
     if not isinstance(task, Task | str | os.PathLike):
@@ -75,9 +80,13 @@ def train(
 def _train_rank(request: Request, world: World) -> dict[str, Any]:
     keep_freed_memory()
     with ExitStack() as held:
-        held.enter_context(share_of_cores(world.local_ranks))
-        with world.leader_first():
-            setup = set_up(request, world, held)
+        held.enter_context(share_of_cores(world.sharers))
+        if world.watchdog is not None:
+            world.watchdog.timeout = request.recipe.sync.timeout
+        keys = flatten(request.recipe.model_dump(mode="json"))
+        world.require_same({key: value for key, value in keys if key not in PATH_KEYS}, SAME_COMMAND)
+        setup = world.leader_first(partial(set_up, request, world, held))
+        world.require_same(_facts(setup), SAME_COMMAND)
         setup = replace(setup, choices=agreed(setup.choices, world))
         with full_disk(request.out):
             history = _run(setup, world)
@@ -88,18 +97,36 @@ def _train_rank(request: Request, world: World) -> dict[str, Any]:
     return summary
 
 
+def _facts(setup: Setup) -> dict[str, Any]:
+    """What ranks that see different files could disagree on."""
+    return {
+        "the training corpus's fingerprint": setup.train.fingerprint,
+        "the validation corpus's fingerprint": setup.valid.fingerprint if setup.valid else None,
+        "the derived columns": fingerprint(
+            {name: column.settings for name, column in setup.task.columns().items()}
+        ),
+        "batch.seconds": setup.choices.batch_seconds,
+    }
+
+
 def _run(setup: Setup, world: World) -> History:
     recipe, task, folder = setup.recipe, setup.task, setup.folder
     precision = Precision(cast(Name, setup.choices.precision), world.device)
     if world.device.type == "cpu" and precision.name != "fp32":
         bound_kernel_cache()
     with (
-        closing(Updater(task, setup.terms, recipe.optimizer, precision, world, recipe.seed)) as updater,
+        closing(
+            Updater(
+                task, setup.terms, recipe.optimizer, precision, world, recipe.seed, recipe.sync.mode == "half"
+            )
+        ) as updater,
         closing(
             Checkpoints(folder.path / "checkpoints", folder.model, recipe.checkpoint.keep)
         ) as checkpoints,
     ):
+        world.leader_first(lambda: checkpoints.set_aside_damaged() if world.leads else None)
         history = checkpoints.restore(task, updater.state())
+        world.require_same({"the step to resume from": history.step}, SAME_COMMAND)
         world.copy_from_leader(chain(task.parameters(), updater.buffers()))
         if world.leads:
             checkpoints.tidy(history)
@@ -114,21 +141,10 @@ def _loop(
     setup: Setup, world: World, steps: range, updater: Updater, checkpoints: Checkpoints, history: History
 ) -> None:
     recipe, task, plan, path = setup.recipe, setup.task, setup.plan, setup.folder.path
-    fits = fits_within(task, setup.choices.memory_bytes)
-    feed = Feed(
-        setup.train,
-        plan,
-        steps=steps,
-        rank=world.rank,
-        ranks=world.ranks,
-        device=world.device,
-        columns=task.columns(),
-        time=task.time,
-        fits=fits,
-        surroundings=setup.surroundings,
-    )
-    scorer = None if setup.valid is None else Scorer(task, setup.valid, world, fits)
-    every = Intervals(recipe.log.every, recipe.valid.every or plan.steps_per_epoch, recipe.checkpoint.every)
+    supply = _supply(setup, world, history)
+    scorer = None if setup.valid is None else Scorer(task, setup.valid, world, supply.fits)
+    validate = recipe.valid.every or plan.steps_per_epoch
+    every = Intervals(recipe.log.every, validate, recipe.checkpoint.every, recipe.valid.share)
     with ExitStack() as held:
         logbook = held.enter_context(closing(Logbook(path, history.step))) if world.leads else None
         bar = held.enter_context(Bar("Step", steps.stop, steps.start))
@@ -136,8 +152,11 @@ def _loop(
         facts = {"ranks": world.ranks, "device": setup.choices.device, "threads": torch.get_num_threads()}
         with closing(Recorder(path / "trace", world.rank, clock, **facts)) as recorder:
             monitor = Monitor(history, recorder, bar, logbook, plan.steps_per_epoch)
+            if world.watchdog is not None:
+                world.watchdog.watch(lambda: (recorder.step, recorder.ticks))
             Loop(
-                feed=feed,
+                supply=supply,
+                steps=steps,
                 updater=updater,
                 schedule=recipe.schedule,
                 scorer=scorer,
@@ -149,6 +168,23 @@ def _loop(
                 world=world,
             ).run()
         monitor.tick()
+
+
+def _supply(setup: Setup, world: World, history: History) -> Supply:
+    make_feed = partial(
+        Feed,
+        setup.train,
+        setup.plan,
+        rank=world.rank,
+        ranks=world.ranks,
+        device=world.device,
+        columns=setup.task.columns(),
+        time=setup.task.time,
+        surroundings=setup.surroundings,
+    )
+    lowered = history.budgets.get(setup.choices.device, math.inf)
+    budget = min(world.gather(min(setup.choices.memory_bytes, lowered)))
+    return Supply(setup.task, setup.plan, world.ranks, make_feed, budget)
 
 
 def _cuda_event() -> torch.cuda.Event:

@@ -118,7 +118,7 @@ class Feed:
         for update in self.updates():
             yield from update
 
-    def updates(self) -> Iterator[Update]:
+    def updates(self) -> Generator[Update, None, None]:
         """The same batches grouped by step, with an update even where this rank has no clips."""
         windows = _ahead(self._windows(), 1) if self.plan.windowed else self._windows()
         with closing(windows):

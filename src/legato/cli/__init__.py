@@ -8,7 +8,7 @@ import typer
 
 from legato import __version__
 from legato.cli import cache, demo, evaluate, inspect, pack, recipes, train, transcribe
-from legato.errors import LegatoError
+from legato.errors import LegatoError, RankFailed
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -49,6 +49,9 @@ def main() -> None:
 
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+    except RankFailed as error:  # its first line names the rank, and the traceback that matters follows
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
     except OSError as error:
         where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
         print(f"Error: {error.strerror or error}{where}.", file=sys.stderr)

@@ -1,6 +1,5 @@
 """`legato pack`"""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import typer
 
 from legato.cli import reading
 from legato.cli.output import AsJson, print_json
+from legato.cluster import place
 from legato.errors import LegatoError
 
 
@@ -44,8 +44,8 @@ def pack(
     corpus = reading.corpus_maker(format, audio_root, columns, encoding, allow_commands)
     rate = packing.DEFAULT_RATE if sample_rate is None else sample_rate
     store = packing.pack(list(map(corpus, sources)), out, rate, storage=storage)
-    if os.environ.get("RANK", "0") != "0":
-        return  # under torchrun, one rank speaks for all
+    if place().rank:
+        return  # under a launcher, one rank speaks for all
     seconds, rejected = store.total_seconds, sum(1 for _ in store.rejections())
     if as_json:
         figures = {

@@ -1,6 +1,5 @@
 """`legato train`"""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +7,7 @@ import typer
 
 from legato.cli import reading
 from legato.cli.output import SOURCE_HELP, AsJson, print_json, print_rows
+from legato.cluster import place
 
 
 def train(
@@ -46,8 +46,8 @@ def train(
     summary = run(
         recipe, list(map(corpus, train)), held_out, out=out, settings=settings, ranks=ranks, init=init
     )
-    if os.environ.get("RANK", "0") != "0":
-        return  # under torchrun, one rank speaks for all
+    if place().rank:
+        return  # under a launcher, one rank speaks for all
     if as_json:
         print_json(summary)
     else:

@@ -23,6 +23,8 @@ def device_for(local_rank: int = 0, local_ranks: int = 1) -> torch.device:
         if local_rank == 0:
             _warn_of_unusable_gpu()
         return torch.device("cpu")
+    if gpus == 1 and {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"} & set(os.environ):
+        local_rank, local_ranks = 0, 1  # Slurm shows each task its own GPU and no other
     if local_ranks > gpus:
         raise LegatoError(
             f"{local_ranks} ranks need a GPU each, and this machine shows {plural(gpus, 'GPU')}. "

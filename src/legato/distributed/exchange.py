@@ -4,6 +4,7 @@ Buckets are sent in one fixed order, and `finish` sends whichever are left. So a
 unused layer or a failure halfway through backward issues the same collectives as every other.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from legato.errors import LegatoError
 
 BUCKET_BYTES = 16 * 2**20
+FEWEST_BUCKETS = 4  # so that a small model, too, sends most of its gradient during backward
 ALIGNMENT = 16  # values; CUDA's fused kernels read whole vectors only from aligned tensors
 
 
@@ -30,8 +32,12 @@ class _Bucket:
 class Exchange:
     """After `finish`, `gradients` and `notes` hold sums over all ranks. Notes ride with the last bucket."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], ranks: int, notes: int) -> None:
-        self._parameters, self._ranks = list(parameters), ranks
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], ranks: int, notes: int, half: bool = False
+    ) -> None:
+        self._parameters, self._ranks, self._half = list(parameters), ranks, half
+        self.unreached = set(range(len(parameters)))  # those that have never had a gradient on this rank
+        self.began: float | None = None  # when the first bucket of the latest exchange left
         # The notes come first in memory, beside the first layers, whose gradients come last.
         sizes = notes, *(parameter.numel() for parameter in parameters)
         edges = list(accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes))
@@ -43,7 +49,9 @@ class Exchange:
         ]
         self._buckets = self._cut(edges)
         self._armed, self._sent = False, 0
-        self._in_flight: list[Any] = []
+        self._in_flight: list[
+            tuple[Any, Tensor, Tensor]
+        ] = []  # the work, what it sums, and where that belongs
         self._hooks = [
             self._parameters[member].register_post_accumulate_grad_hook(partial(self._arrived, bucket))
             for bucket in self._buckets[:-1]
@@ -52,7 +60,7 @@ class Exchange:
 
     def _cut(self, edges: list[int]) -> list[_Bucket]:
         buckets, stop = [], len(self._parameters)
-        most = BUCKET_BYTES // self._flat.element_size()
+        most = min(BUCKET_BYTES // self._flat.element_size(), len(self._flat) // FEWEST_BUCKETS)
         for start in range(stop - 1, 0, -1) if self._ranks > 1 else ():
             if edges[stop] - edges[start] >= most:
                 buckets.append(_Bucket(range(start, stop), self._flat[edges[start] : edges[stop]]))
@@ -69,8 +77,10 @@ class Exchange:
         self._armed = False
         while self._sent < len(self._buckets):
             self._send()
-        for work in self._in_flight:
+        for work, sent, home in self._in_flight:
             work.wait()  # on a GPU this orders the streams; the host goes on
+            if sent is not home:
+                home.copy_(sent)
         self._in_flight, self._sent = [], 0
 
     def close(self) -> None:
@@ -101,8 +111,20 @@ class Exchange:
                 places.append(self.gradients[member])
                 found.append(parameter.grad.to_dense())
                 parameter.grad = None
+                self.unreached.discard(member)
         if places:
             torch._foreach_copy_(places, found)
         if self._ranks > 1:
-            self._in_flight.append(dist.all_reduce(bucket.flat, async_op=True))
+            self.began = self.began if self._sent else time.perf_counter()
+            for sent, home in self._parcels(bucket):
+                self._in_flight.append((dist.all_reduce(sent, async_op=True), sent, home))
         self._sent += 1
+
+    def _parcels(self, bucket: _Bucket) -> list[tuple[Tensor, Tensor]]:
+        """bf16 has the range of float32, so it needs no scaling. The notes keep their 32 bits."""
+        if not self._half:
+            return [(bucket.flat, bucket.flat)]
+        if bucket is not self._buckets[-1]:
+            return [(bucket.flat.bfloat16(), bucket.flat)]
+        gradients = bucket.flat[len(self.notes) :]
+        return [(gradients.bfloat16(), gradients), (self.notes, self.notes)]

@@ -17,10 +17,14 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import torch.distributed as dist
+
+from legato.cluster import Place, address, place
 from legato.distributed.devices import visible_gpus
 from legato.distributed.signals import on_stop_signal
-from legato.distributed.world import World, join, join_from_environment, launched_from_outside
-from legato.errors import LegatoError
+from legato.distributed.watchdog import name, read_state
+from legato.distributed.world import World, join
+from legato.errors import LegatoError, RankFailed
 from legato.progress import log
 
 T = TypeVar("T")
@@ -34,18 +38,26 @@ class _Failure:
 
 def launch(job: Callable[[World], T], ranks: int | None = None) -> T:
     """Return the leader's result. By default there is a rank for each GPU, or one on the CPU."""
-    if launched_from_outside():
-        if ranks not in (None, started := int(os.environ["WORLD_SIZE"])):
-            raise LegatoError(f"The launcher started {started} ranks, and --ranks asks for {ranks}. Drop it.")
-        with join_from_environment() as world:
+    if (where := place()).launcher is not None:
+        if ranks not in (None, where.ranks):
+            raise LegatoError(
+                f"{where.launcher} started {where.ranks} ranks, and --ranks asks for {ranks}. Drop it."
+            )
+        with join(where, address(where), _abort) as world:
             return _run(job, world)
     ranks = max(1, visible_gpus()) if ranks is None else ranks
     if ranks < 1:
         raise LegatoError(f"--ranks must be at least 1, not {ranks}.")
     if ranks == 1:
-        with join(0, 1, 0, 1, "") as world:
+        with join(where, "", _abort) as world:
             return job(world)
     return _spawn(job, ranks)
+
+
+def _abort(cause: Exception) -> None:
+    """From the watchdog's thread. The main one is blocked, perhaps in code that no exception can leave."""
+    print(f"Error: {cause}", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def _run(job: Callable[[World], T], world: World) -> T:
@@ -69,7 +81,7 @@ def _spawn(job: Callable[[World], T], ranks: int) -> T:
                 sender.close()
                 processes[receiver] = process
             with on_stop_signal(lambda: _ask_to_stop(list(processes.values()))):
-                return cast(T, _results(processes)[0])
+                return cast(T, _results(processes, Path(folder))[0])
         finally:
             for started in processes.values():
                 started.kill()
@@ -92,18 +104,18 @@ def _ask_to_stop(processes: list[BaseProcess]) -> None:
         process.terminate()
 
 
-def _results(processes: dict[Connection, BaseProcess]) -> list[Any]:
+def _results(processes: dict[Connection, BaseProcess], folder: Path) -> list[Any]:
     results: dict[Connection, Any] = {}
     while waiting := [pipe for pipe in processes if pipe not in results]:
         for pipe in cast(list[Connection], wait(waiting)):
-            results[pipe] = _receive(pipe, processes[pipe], list(processes).index(pipe))
+            results[pipe] = _receive(pipe, processes[pipe], list(processes).index(pipe), folder)
         # One rank's failure breaks the others' connections. The earliest is the cause.
         if failures := [result for result in results.values() if isinstance(result, _Failure)]:
             raise min(failures, key=lambda failure: failure.time).error
     return [results[pipe] for pipe in processes]
 
 
-def _receive(pipe: Connection, process: BaseProcess, rank: int) -> Any:
+def _receive(pipe: Connection, process: BaseProcess, rank: int, folder: Path) -> Any:
     try:
         return pipe.recv()
     except EOFError:
@@ -112,8 +124,12 @@ def _receive(pipe: Connection, process: BaseProcess, rank: int) -> Any:
         raise KeyboardInterrupt  # stopped before training began
     code = process.exitcode or 0
     cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    store = dist.PrefixStore("0", dist.FileStore(str(folder / "meeting"), -1))
     return _Failure(
-        0.0, LegatoError(f"Rank {rank} {cause}. The same command resumes from the last checkpoint.")
+        0.0,
+        LegatoError(
+            f"{name(rank, read_state(store, rank))} {cause}. The same command resumes from the last checkpoint."
+        ),
     )
 
 
@@ -121,14 +137,21 @@ def _rank_main(folder: Path, rank: int, ranks: int, log_level: int, parent: Conn
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and passes it on
     threading.Thread(target=_die_with_parent, daemon=True).start()
     log.setLevel(log_level)
+
+    def abort(cause: Exception) -> None:
+        parent.send(_Failure(time.time(), cause))
+        threading.Event().wait()  # the parent ends all ranks
+
     try:
         job = pickle.loads((folder / "job").read_bytes())
-        with join(rank, ranks, rank, ranks, (folder / "meeting").as_uri()) as world:
+        with join(Place(rank, ranks, rank, ranks), (folder / "meeting").as_uri(), abort) as world:
             result = _run(job, world)
-    except LegatoError as error:
-        result = _Failure(time.time(), LegatoError(str(error)))
+    except (LegatoError, RankFailed) as error:
+        result = _Failure(
+            time.time(), (RankFailed if isinstance(error, RankFailed) else LegatoError)(str(error))
+        )
     except Exception:
-        result = _Failure(time.time(), RuntimeError(f"Rank {rank} failed:\n{traceback.format_exc()}"))
+        result = _Failure(time.time(), RankFailed(f"Rank {rank} failed:\n{traceback.format_exc()}"))
     sys.stdout.flush()  # the parent may end this process as soon as it has the result
     parent.send(result)
 

@@ -1,9 +1,10 @@
 """This process's place among the ranks."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -11,11 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from legato.cluster import Place
 from legato.distributed.devices import device_for
+from legato.distributed.watchdog import Watchdog
+from legato.errors import LegatoError
 
 T = TypeVar("T")
 
-PATIENCE = timedelta(days=2)  # on the host, ranks may be waiting for one of them to pack a large corpus
+PATIENCE = timedelta(days=7)  # of collectives: one rank may be packing, and the watchdog judges a hang
+MEETING = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class World:
     ranks: int = 1
     local_ranks: int = 1  # on this machine
     host_group: Any = None  # Gloo, for Python objects and long waits; tensors use the default group
+    sharers: int = 1  # the ranks that may run on this rank's cores, itself included
+    watchdog: Watchdog | None = None
 
     @property
     def leads(self) -> bool:
@@ -43,37 +50,70 @@ class World:
             for tensor in tensors:
                 dist.broadcast(tensor.detach(), 0)
 
-    @contextmanager
-    def leader_first(self) -> Iterator[None]:
-        """The other ranks enter once the leader has left, and find on disk what it made."""
-        if not self.leads:
-            self.gather(None)
-        yield
-        if self.leads:
-            self.gather(None)
+    def leader_first(self, work: Callable[[], T]) -> T:
+        """The others start when the leader is done, and find on disk what it made. All fail if one does."""
+        results: list[T] = []
+        for turn in self.leads, not self.leads:
+            message = None
+            try:
+                results += [work()] if turn else []
+            except LegatoError as error:
+                if self.ranks == 1:
+                    raise
+                message = str(error) if self.leads else f"On rank {self.rank}: {error}"
+            if first := next(filter(None, self.gather(message)), None):
+                raise LegatoError(first)
+        return results[0]
 
-
-def launched_from_outside() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    def require_same(self, facts: dict[str, Any], remedy: str) -> None:
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, 1):
+            for name in first | theirs:
+                if first.get(name) != theirs.get(name):
+                    raise LegatoError(
+                        f"The ranks differ in {name}: rank 0 has {first.get(name)!r} and rank {rank} has "
+                        f"{theirs.get(name)!r}. {remedy}"
+                    )
 
 
 @contextmanager
-def join(rank: int, ranks: int, local_rank: int, local_ranks: int, address: str) -> Iterator[World]:
-    device = device_for(local_rank, local_ranks)
-    if ranks == 1:
+def join(where: Place, address: str, abort: Callable[[Exception], None]) -> Iterator[World]:
+    """An error inside becomes the job's first, whichever rank had it. `abort` goes to the watchdog."""
+    device = device_for(where.local_rank, where.local_ranks)
+    if where.ranks == 1:
         yield World(device)
         return
-    gpu = device.type == "cuda"
-    dist.init_process_group(
-        "nccl" if gpu else "gloo", address, rank=rank, world_size=ranks, device_id=device if gpu else None
-    )
-    yield World(device, rank, ranks, local_ranks, dist.new_group(backend="gloo", timeout=PATIENCE))
+    watchdog = Watchdog(_meet(where, address, device), where.rank, where.ranks, abort)
+    try:
+        group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        world = World(device, where.rank, where.ranks, where.local_ranks, group, watchdog=watchdog)
+        yield replace(world, sharers=_sharers(world))
+    except Exception as error:
+        raise watchdog.first_cause(error) from None
+    finally:
+        watchdog.close()
     # Not after a failure: a tidy shutdown would wait for ranks that are themselves waiting for this one.
     dist.destroy_process_group()
 
 
-def join_from_environment() -> AbstractContextManager[World]:
-    """Join the ranks that torchrun started."""
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    local_rank = int(os.environ.get("LOCAL_RANK", rank))
-    return join(rank, ranks, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)), "env://")
+def _meet(where: Place, address: str, device: torch.device) -> Any:
+    """Start the default group, and return the store through which the ranks found each other."""
+    try:
+        store, _, _ = next(dist.rendezvous(address, where.rank, where.ranks, timeout=MEETING))
+    except (dist.DistError, ValueError) as error:
+        raise LegatoError(
+            f"Rank {where.rank} could not meet the other {where.ranks - 1} at {address}: "
+            f"{str(error).splitlines()[0]} Check MASTER_ADDR and MASTER_PORT, and that all ranks were started."
+        ) from error
+    # torchrun keeps its store when it restarts a job, and the last attempt's keys must not count.
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    gpu = device if device.type == "cuda" else None
+    backend = "gloo" if gpu is None else "nccl"
+    dist.init_process_group(backend, None, PATIENCE, where.ranks, where.rank, store, device_id=gpu)
+    return store
+
+
+def _sharers(world: World) -> int:
+    """Slurm and Open MPI may have given each rank cores of its own, which need no further dividing."""
+    host, cores = socket.gethostname(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    return sum(there == host and bool(cores & theirs) for there, theirs in world.gather((host, cores)))

@@ -78,10 +78,14 @@ class LogSettings(Settings):
 
 class ValidSettings(Settings):
     every: int | None = Field(None, ge=1, description="steps; null means once an epoch")
+    share: float | None = Field(
+        None, gt=0, lt=1, description="of the wall time; beyond it, validations are left out"
+    )
 
 
 class SyncSettings(Settings):
-    mode: Literal["exact"] = "exact"
+    mode: Literal["exact", "half"] = Field("exact", description="half sends gradients in 16 bits")
+    timeout: float = Field(300.0, ge=1, description="seconds for which a rank may be silent or stuck")
 
 
 class Recipe(Settings):

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from legato.errors import LegatoError
-from legato.files import atomic, write_json
+from legato.files import atomic, file_hash, write_json
 from legato.store import layout
 from legato.store.parts import part_path
 from legato.store.survey import Survey
@@ -53,7 +53,7 @@ def write_index(folder: Path, blocks: int, survey: Survey) -> None:
         "sources": survey.sources[:10],
         "fingerprint": digest.hexdigest()[:16],
         "origin": survey.origin,
-        "index_hash": layout.file_hash(folder / layout.INDEX),
+        "index_hash": file_hash(folder / layout.INDEX),
         "shard_bytes": [shard.stat().st_size for shard in shards],
     }
     write_json(folder / layout.HEADER, header)

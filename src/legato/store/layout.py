@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pyarrow as pa
-import xxhash
 
 VERSION = 1
 HEADER = "store.json"
@@ -39,11 +38,3 @@ def shard_name(number: int, storage: str) -> str:
 
 def is_store(path: Path) -> bool:
     return (path / HEADER).is_file()
-
-
-def file_hash(path: Path) -> str:
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from legato.cluster import Place, place
 from legato.corpus import limits
 from legato.corpus.source import Corpus, PathLike
 from legato.errors import LegatoError, suggestion
@@ -32,7 +33,7 @@ def pack(
     """Pack one or more corpora into the store `out`. The same call again goes on, or returns the store.
 
     `storage` is "pcm", "flac" or "index". The other keywords are those of `Corpus`, for each plain path.
-    Under torchrun the ranks share the work.
+    Under torchrun, srun or mpirun the ranks share the work.
     """
     listed = [sources] if isinstance(sources, str | os.PathLike | Corpus) else sources
     corpora = [source if isinstance(source, Corpus) else Corpus(source, **reading) for source in listed]
@@ -47,9 +48,7 @@ def pack(
     target = Path(out)
     if target.exists() and (not target.is_dir() or any(target.iterdir())) and not layout.is_store(target):
         raise LegatoError(f"{target} exists and is not a store. Choose another --out.")
-    rank, ranks = (int(os.environ.get(name, default)) for name, default in (("RANK", 0), ("WORLD_SIZE", 1)))
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return _packed(Survey(corpora, sample_rate, storage), target, rank, ranks, local_ranks)
+    return _packed(Survey(corpora, sample_rate, storage), target, place())
 
 
 def open_source(source: Source, sample_rate: int | None = None) -> Store:
@@ -60,7 +59,7 @@ def open_source(source: Source, sample_rate: int | None = None) -> Store:
         store = Store(corpus.path, audio_root=corpus.audio_root)
     else:
         survey = Survey([corpus], sample_rate or DEFAULT_RATE)
-        store = _packed(survey, cache.store_path(survey.origin))
+        store = _packed(survey, cache.store_path(survey.origin), Place())
         cache.hold(store)
     if sample_rate not in (None, store.sample_rate):
         raise LegatoError(
@@ -75,19 +74,19 @@ def _is_packed(corpus: Corpus) -> bool:
     return any(os.path.isfile(Path(corpus.path, name)) for name in (layout.HEADER, layout.INDEX))  # noqa: PTH113
 
 
-def _packed(survey: Survey, target: Path, rank: int = 0, ranks: int = 1, local_ranks: int = 1) -> Store:
+def _packed(survey: Survey, target: Path, where: Place) -> Store:
     if fresh := not layout.is_store(target):
         _check(survey)
-        Workshop(survey, target.resolve(), rank, ranks, local_ranks).run()
+        Workshop(survey, target.resolve(), where.rank, where.ranks, where.local_ranks).run()
     if read_versioned(target / layout.HEADER, "store", layout.VERSION).get("origin") != survey.origin:
         raise LegatoError(
             f"{target} holds another corpus, sample rate or storage, and a store never changes. "
             "Choose another --out, or remove it first."
         )
     store = Store(target)
-    if fresh and rank == 0:
+    if fresh and where.rank == 0:
         log.info(f"Packed {plural(len(store), 'clip')} ({amount(store.total_seconds)}) of {survey.name}")
-    if rank == 0 and (reasons := Counter(entry["reason"] for entry in store.rejections())):
+    if where.rank == 0 and (reasons := Counter(entry["reason"] for entry in store.rejections())):
         counted = ", ".join(f"{reason} ({count:,})" for reason, count in reasons.most_common())
         log.warning(
             f"Rejected {reasons.total():,} of {plural(survey.count, 'clip')} in {survey.name}: {counted}. "

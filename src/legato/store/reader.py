@@ -19,7 +19,7 @@ import xxhash
 from legato.corpus.paths import Locator
 from legato.corpus.source import Corpus, PathLike, Reading
 from legato.errors import LegatoError
-from legato.files import read_versioned
+from legato.files import file_hash, read_versioned
 from legato.machine import granted_cores
 from legato.progress import Bar
 from legato.store import layout
@@ -89,7 +89,7 @@ class Store:
         return {name: index[name] for name in layout.SCHEMA.names}
 
     def _check_index(self) -> None:
-        if layout.file_hash(self.path / layout.INDEX) != self._index_hash:
+        if file_hash(self.path / layout.INDEX) != self._index_hash:
             raise self._damaged(f"{layout.INDEX} has changed")
 
     def _open_shards(self, sizes: list[int]) -> None:

@@ -42,6 +42,14 @@ class Recorder:
         self._marks: list[_Mark] = []
         self._waiting: deque[tuple[dict[str, Any], list[_Mark]]] = deque()
         self.totals: dict[str, float] = defaultdict(float)  # by the device's clock, if it has one
+        self.step, self.ticks = 0, 0  # the step under way, and a count that grows with any progress
+
+    def tick(self) -> None:
+        self.ticks += 1
+
+    def since_start(self, moment: float) -> float:
+        """A reading of `time.perf_counter` on the trace's own clock."""
+        return round(moment - self._origin, 6)
 
     def enter(self, cause: Cause) -> None:
         """From now on, time belongs to `cause`."""
@@ -49,6 +57,7 @@ class Recorder:
             self._mark(cause)
 
     def _mark(self, cause: Cause) -> None:
+        self.tick()
         self._marks.append(_Mark(cause, time.perf_counter(), self._clock() if self._clock else None))
 
     def end_step(self, step: int, **facts: float) -> None:
@@ -75,7 +84,7 @@ class Recorder:
                 seconds.append(begin.event.elapsed_time(end.event) / 1000)
             self.totals[begin.cause.value] += seconds[-1]
             spans.append([begin.cause, *(round(part, 6) for part in seconds)])
-        self._write({**record, "start": round(marks[0].time - self._origin, 6), "spans": spans})
+        self._write({**record, "start": self.since_start(marks[0].time), "spans": spans})
 
     def _write(self, event: dict[str, Any]) -> None:
         self._file.write(json.dumps(event, separators=(",", ":")) + "\n")

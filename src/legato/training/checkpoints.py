@@ -4,6 +4,7 @@ import errno
 import json
 import re
 import shutil
+import uuid
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
@@ -16,7 +17,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from legato.errors import LegatoError
-from legato.files import PARTIAL, atomic, read_versioned, remove, writing
+from legato.files import PARTIAL, atomic, file_hash, read_versioned, remove, writing
+from legato.progress import log
 from legato.settings import Settings
 from legato.training.history import History
 
@@ -66,17 +68,44 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return checkpoint_path(self._folder, step)
 
+    def set_aside_damaged(self) -> None:
+        """Go back to the newest checkpoint that is whole. The others are renamed, and never removed."""
+        damaged: list[tuple[Path, str]] = []
+        for step in reversed(self.steps()):
+            if (harm := self._harm(step)) is None:
+                for path, what in damaged:
+                    kept = path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
+                    log.warning(
+                        f"The checkpoint is DAMAGED ({what}). It is kept as {kept}. Going back to step {step}."
+                    )
+                return
+            damaged.append((self.path(step), harm))
+        if damaged:
+            raise LegatoError(
+                f"No checkpoint is whole ({damaged[0][1]}). To start again, move {self._folder} away."
+            )
+
+    def _harm(self, step: int) -> str | None:
+        """A newer format is no damage, and is refused by `restore`."""
+        path = self.path(step)
+        try:
+            header = json.loads((path / HEADER).read_bytes())
+            if header["version"] > VERSION:
+                return None
+            History(**header["history"])
+            changed = [file for file in (WEIGHTS, STATE) if file_hash(path / file) != header["hashes"][file]]
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            return f"{path} is incomplete: {error}"
+        return f"{path / changed[0]} has changed" if changed else None
+
     def restore(self, module: nn.Module, state: Mapping[str, Tensor]) -> History:
         """Load the newest checkpoint, if there is one, into the module and the live `state` tensors."""
         if not (steps := self.steps()):
             return History()
         path = self.path(steps[-1])
-        try:
-            history = History(**read_versioned(path / HEADER, "checkpoint", VERSION)["history"])
-            load_weights(module, path / WEIGHTS)
-            saved = read_tensors(path / STATE)
-        except LegatoError as error:
-            raise LegatoError(f"{error} To resume from the checkpoint before, move {path} away.") from error
+        history = History(**read_versioned(path / HEADER, "checkpoint", VERSION)["history"])
+        load_weights(module, path / WEIGHTS)
+        saved = read_tensors(path / STATE)
         for name, tensor in state.items():
             # A run that moves to a GPU without bf16 has no loss scale yet.
             if name in saved or not name.startswith("precision."):
@@ -88,7 +117,7 @@ class Checkpoints:
         for folder in self._folder, self._model:
             for abandoned in folder.glob(f".*{PARTIAL}"):
                 remove(abandoned)
-        if history.model_step in self.steps():
+        if history.model_step in self.steps() and self._harm(history.model_step) is None:
             self._publish(history.model_step)
 
     def save(self, module: nn.Module, state: Mapping[str, Tensor], history: History) -> None:
@@ -125,10 +154,12 @@ class Checkpoints:
             copied.synchronize()
         with atomic(self.path(history.step)) as folder:
             folder.mkdir()
-            header = {"kind": "checkpoint", "version": VERSION, "history": asdict(history)}
-            (folder / HEADER).write_text(json.dumps(header, indent=2) + "\n")
             for file, tensors in self._copies.items():
                 _write_tensors(tensors, folder / file)
+            hashes = {file: file_hash(folder / file) for file in self._copies}
+            header = {"kind": "checkpoint", "version": VERSION, "hashes": hashes, "history": asdict(history)}
+            (folder / HEADER).write_text(json.dumps(header, indent=2) + "\n")
+            for file in self._copies:
                 shutil.copymode(folder / HEADER, folder / file)  # safetensors ignores the umask
         if history.model_step == history.step:
             self._publish(history.step)

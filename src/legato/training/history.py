@@ -16,6 +16,7 @@ class History:
     window: dict[str, float] = field(default_factory=dict)  # sums since that row
     valid: dict[str, Any] | None = None  # the latest validation: its step and measures
     best: dict[str, Any] | None = None
+    budgets: dict[str, float] = field(default_factory=dict)  # lowered after running out of memory, by device
 
     def validated(self, measures: dict[str, float], goal: str) -> None:
         """Error rates often tie, early on at 100%; the loss then decides."""

@@ -1,26 +1,34 @@
 """The training loop."""
 
+import math
 from collections import deque
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import torch
 
-from legato.batching.feed import Feed, Update
+from legato.batching.feed import Update
+from legato.distributed.devices import device_name
 from legato.distributed.signals import on_stop_signal
 from legato.distributed.world import World
 from legato.errors import LegatoError
 from legato.progress import log
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
+from legato.training import health
 from legato.training.checkpoints import Checkpoints
 from legato.training.history import History
 from legato.training.monitor import Monitor
 from legato.training.schedule import ScheduleSettings
 from legato.training.scoring import Result, Scorer
+from legato.training.supply import Supply
 from legato.training.update import Outcome, Pending, Updater
 
 LAG = 2  # updates that the host runs ahead of the outcomes it has read
 MOST_SKIPS = 30  # in a row; enough for fp16's scale to fall all the way
+MOST_INQUIRIES = 20  # into skipped updates; each costs as much as an update
+FIRST_CHECK = 20  # updates, after which unconnected parameters and ranks that drift apart show
+BLANKS_END = 200, 2000  # updates; a recogniser should speak by a fifth of its run, within these bounds
 
 
 @dataclass(frozen=True)
@@ -28,13 +36,19 @@ class Intervals:
     log: int
     validate: int
     checkpoint: int
+    validation_share: float | None  # of the wall time, at most
+
+
+class _OutOfMemory(Exception):
+    """The update after `history.step` changed nothing, nor has any since."""
 
 
 @dataclass(kw_only=True)
 class Loop:
     """Every decision rests on the step number or on an outcome, so every rank takes it at the same step."""
 
-    feed: Feed
+    supply: Supply
+    steps: range
     updater: Updater
     schedule: ScheduleSettings
     scorer: Scorer | None
@@ -48,58 +62,111 @@ class Loop:
     _asked_to_stop: bool = False  # this rank got a signal
     _stopping: bool = False  # all ranks know
     _skips: int = 0
+    _inquiries: int = 0
 
     def run(self) -> None:
-        """Train to the feed's last step, or until a signal; either way it ends with a checkpoint."""
+        """Train to the last step, or until a signal; either way it ends with a checkpoint."""
         self.updater.task.train()
         with on_stop_signal(self._ask_to_stop):
-            self.recorder.enter(Cause.DATA)
-            for update in self.feed.updates():
-                self._step(update)
-                if self._stopping:
-                    break
-                self.recorder.enter(Cause.DATA)
+            while not self._train():
+                self._make_room()
             self.checkpoints.wait()
 
     def _ask_to_stop(self) -> None:
         self._asked_to_stop = True
 
+    def _train(self) -> bool:
+        """False if it ended because a rank ran out of memory."""
+        self._await(self.history.step + 1)
+        with closing(self.supply.feed(range(self.history.step, self.steps.stop)).updates()) as updates:
+            for update in updates:
+                try:
+                    self._step(update)
+                except _OutOfMemory:
+                    return False
+                if self._stopping:
+                    break
+                self._await(update.step + 2)
+        return True
+
+    def _await(self, step: int) -> None:
+        self.recorder.step = min(step, self.steps.stop)
+        self.recorder.enter(Cause.DATA)
+
+    def _make_room(self) -> None:
+        self._pending.clear()
+        self.updater.go_on()
+        self.supply.shrink(self.history.step)
+        self.history.budgets[device_name(self.world.device)] = self.supply.budget
+        log.warning(
+            f"A rank ran out of memory at step {self.history.step + 1}. The update is redone with the same "
+            f"clips, and micro-batches are now held to {max(0, self.supply.budget) / 1e9:.3g} GB."
+        )
+
     def _step(self, update: Update) -> None:
-        step, last, plan = update.step + 1, self.feed.steps.stop, self.feed.plan
+        step, last, plan = update.step + 1, self.steps.stop, self.supply.plan
         factor = self.schedule.factor(step * plan.seconds_per_step, last * plan.seconds_per_step)
         self._pending.append(self.updater(update, factor, self.recorder, self._asked_to_stop))
         self.recorder.enter(Cause.LOG)
         while len(self._pending) > LAG:
             self._read()
-        validate = self.scorer is not None and (step % self.every.validate == 0 or step == last)
+        validate = self.scorer is not None and (step == last or self._validation_due(step))
         save = step % self.every.checkpoint == 0 or step == last
-        if validate or save or self._stopping:
-            self._pause(validate, save, row=step == last)
+        if validate or save or self._stopping or step in (self._first_check, self._blanks_end):
+            self._pause(update, validate, save)
         self.checkpoints.check()
-        self.recorder.end_step(step, audio=update.audio, padded=update.padded)
+        facts = {"audio": update.audio, "padded": update.padded}
+        if (began := self.updater.exchange_began) is not None:
+            facts["exchange_start"] = self.recorder.since_start(began)
+        self.recorder.end_step(step, **facts)
+
+    @property
+    def _first_check(self) -> int:
+        return min(self.steps.start + FIRST_CHECK, self.steps.stop)
+
+    @property
+    def _blanks_end(self) -> int:
+        return min(max(BLANKS_END[0], self.steps.stop // 5), BLANKS_END[1])
+
+    def _validation_due(self, step: int) -> bool:
+        """Clocks differ among ranks, so the leader's decides."""
+        if step % self.every.validate or self.every.validation_share is None:
+            return step % self.every.validate == 0
+        spent = self.history.causes.get(Cause.VALIDATE, 0.0)
+        return self.world.gather(spent <= self.every.validation_share * self.history.seconds)[0]
 
     def _read(self, write: bool = True) -> None:
-        outcome = self._pending.popleft().read()
+        if (outcome := self._pending.popleft().read()).out_of_memory:
+            raise _OutOfMemory
         self.monitor.observe(outcome)
         self._react(outcome)
         if write and outcome.step % self.every.log == 0:
             self.monitor.write_row()
 
-    def _pause(self, validate: bool, save: bool, row: bool) -> None:
-        """Catch up with the device, then validate, log and save what is due."""
+    def _pause(self, update: Update, validate: bool, save: bool) -> None:
+        """Catch up with the device, then check, validate, log and save what is due."""
         while self._pending:
             self._read(write=len(self._pending) > 1)  # this step's row waits for its validation
+        self._check_health(update)
         try:
             result = self._validate() if validate else None
         except Exception:
             self._save()  # the training itself is sound
             self.checkpoints.wait()
             raise
-        if result or row or self.history.step % self.every.log == 0:
+        if result or self.history.step == self.steps.stop or self.history.step % self.every.log == 0:
             self.monitor.write_row(result)
         best = result is not None and self.history.model_step == self.history.step
         if save or best or self._stopping:
             self._save()
+
+    def _check_health(self, update: Update) -> None:
+        task, step = self.updater.task, self.history.step
+        health.compare_weights(task, self.world, step)
+        if step == self._first_check:
+            health.warn_of_idle_parameters(self.updater, self.world, len(range(self.steps.start, step)))
+        if step == self._blanks_end:
+            health.warn_of_blanks(task, update, self.world, step)
 
     def _save(self) -> None:
         if self.world.leads:
@@ -112,7 +179,7 @@ class Loop:
         self.world.copy_from_leader(self.updater.buffers())  # score the model that will be saved
         try:
             with self.updater.precision.autocast():
-                result = self.scorer()
+                result = self.scorer(lambda _: self.recorder.tick())
         except torch.OutOfMemoryError as error:
             raise LegatoError(
                 f"Validation ran out of memory at step {self.history.step}. Run the same command with a "
@@ -127,17 +194,31 @@ class Loop:
     def _react(self, outcome: Outcome) -> None:
         self._stopping |= outcome.stop
         self._skips = self._skips + 1 if outcome.skipped else 0
-        if outcome.out_of_memory:
-            raise LegatoError(
-                f"A rank ran out of memory at step {outcome.step}. Run the same command with a lower "
-                "batch.memory_gb: it resumes from the last checkpoint, with the same clips in each update."
-            )
-        if self._skips >= min(MOST_SKIPS, self.feed.steps.stop):
+        if self._skips >= min(MOST_SKIPS, self.steps.stop):
             raise LegatoError(
                 f"The loss or its gradient was not finite in {self._skips} updates in a row, up to step "
-                f"{outcome.step}. None of them changed the weights. "
+                f"{outcome.step}. None of them changed the weights. {self._inquire(outcome.step)} "
                 "Try a lower optimizer.rate or precision=fp32, with a new --out."
             )
         # In fp16 an overflow now and then is how the loss scale finds its level.
-        if self._skips == 1 and self.updater.precision.name != "fp16":
-            log.warning(f"Skipped update {outcome.step}: its loss or gradient is not finite.")
+        overflow = self.updater.precision.name == "fp16" and all(map(math.isfinite, outcome.terms.values()))
+        if self._skips == 1 and not overflow:
+            self._inquiries += 1
+            found = (
+                self._inquire(outcome.step)
+                if self._inquiries <= MOST_INQUIRIES
+                else self._clips(outcome.step)
+            )
+            log.warning(f"Skipped update {outcome.step}: its loss or gradient is not finite. {found}")
+
+    def _inquire(self, step: int) -> str:
+        clips, layer = health.find_non_finite(self.updater, self.supply.clip_by_clip(step - 1), self.world)
+        if not clips:
+            return f"No clip fails when tried alone. {self._clips(step)}"
+        return f"It fails on {health.listed(clips)}, first in {layer}."
+
+    def _clips(self, step: int) -> str:
+        names = self.supply.clip_by_clip(step - 1).store.strings(
+            "id", self.supply.plan.update(step - 1).tolist()
+        )
+        return f"The update's clips are {health.listed(names)}."

@@ -1,7 +1,7 @@
 """Scores a task on held-out clips. The ranks share the work, and no clip counts twice."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from math import nan
 
@@ -12,9 +12,9 @@ from legato.batching.feed import Feed, derive_columns
 from legato.batching.plan import Plan
 from legato.batching.split import Fits
 from legato.distributed.world import World
-from legato.progress import Bar
 from legato.store.reader import Store
 from legato.task import Score, Task
+from legato.training.health import evaluating
 
 SECONDS_PER_RANK = {"cpu": 60.0, "cuda": 600.0}
 SAMPLES = 4
@@ -45,17 +45,13 @@ class Scorer:
         self._shown = store.strings("id", np.linspace(0, len(store) - 1, SAMPLES).astype(int).tolist())
         self.steps = len(self._feed.steps)
 
-    def __call__(self, bar: Bar | None = None) -> Result:
-        modes = [(module, module.training) for module in self._task.modules()]
-        self._task.eval()
+    def __call__(self, progress: Callable[[int], None]) -> Result:
+        """`progress` gets the number of `steps` that are done."""
         scores: list[Score] = []
-        with torch.no_grad():
+        with evaluating(self._task), torch.no_grad():
             for update in self._feed.updates():
                 scores = [self._merge([*scores, *map(self._task.score, update)])]
-                if bar is not None:
-                    bar.update(update.step + 1)
-        for module, mode in modes:
-            module.training = mode
+                progress(update.step + 1)
         total = self._merge(self._world.gather(scores[0]))
         measures = {name: part / count if count else nan for name, (part, count) in total.measures.items()}
         if "loss" not in measures:

@@ -55,7 +55,9 @@ class Pending:
 class _Part:
     """A phase with its exchange and its optimizer."""
 
-    def __init__(self, phase: Phase, terms: list[str], settings: OptimizerSettings, ranks: int) -> None:
+    def __init__(
+        self, phase: Phase, terms: list[str], settings: OptimizerSettings, ranks: int, half: bool
+    ) -> None:
         self.name, self.parameters = phase.name, [p for p in phase.parameters if p.requires_grad]
         self.terms = list(terms if phase.terms is None else phase.terms)
         if not self.parameters:
@@ -66,7 +68,7 @@ class _Part:
             settings = OptimizerSettings(**settings.model_dump() | dict(phase.optimizer))
         except ValidationError as error:
             raise LegatoError(f"The optimizer of phase {self.name!r} is wrong: {error}") from error
-        self.exchange = Exchange(self.parameters, ranks, FLAGS + len(self.terms))
+        self.exchange = Exchange(self.parameters, ranks, FLAGS + len(self.terms), half)
         self.optimizer = Optimizer(self.parameters, self.exchange.gradients, settings)
 
 
@@ -79,15 +81,30 @@ class Updater:
         precision: Precision,
         world: World,
         seed: int,
+        half: bool = False,
     ) -> None:
         self.task, self.precision, self._world, self._seed = task, precision, world, seed
-        self._parts = [_Part(phase, terms, settings, world.ranks) for phase in task.phases()]
+        self._parts = [_Part(phase, terms, settings, world.ranks, half) for phase in task.phases()]
         self._names = [name for part in self._parts for name in part.terms]
         if len(set(self._names)) < len(self._names):
             raise LegatoError(f"Each loss term belongs to one phase, but the phases have {self._names}.")
         saved = task.state_dict()
         self._buffers = [name for name, _ in task.named_buffers() if name in saved]
         task.zero_grad()
+        # Set when a rank runs out of memory. Updates that the host has queued meanwhile then change nothing.
+        self._halted = torch.zeros((), dtype=torch.bool, device=world.device)
+
+    def go_on(self) -> None:
+        """Call before redoing an update that ran out of memory."""
+        self._halted.zero_()
+
+    def without_gradient(self) -> list[str]:
+        idle = {id(part.parameters[member]) for part in self._parts for member in part.exchange.unreached}
+        return [name for name, weight in self.task.named_parameters() if id(weight) in idle]
+
+    @property
+    def exchange_began(self) -> float | None:
+        return self._parts[0].exchange.began
 
     def state(self) -> dict[str, Tensor]:
         """Everything but the weights that a resumed run needs, as live tensors."""
@@ -112,7 +129,7 @@ class Updater:
         self._seed_dropout(update.step)
         counts = self.task.counts(update.sizes)
         before = [tensor.clone() for tensor in self._exposed()]
-        trouble = torch.zeros((), dtype=torch.bool, device=self._world.device)
+        trouble = self._halted.clone()
         norms = []
         for part in self._parts:
             part.exchange.notes.zero_()[STOP].fill_(stop)
@@ -125,7 +142,7 @@ class Updater:
             norms.append(norm)
         for tensor, old in zip(self._exposed(), before, strict=True):
             tensor.copy_(old.where(trouble, tensor))
-        self.precision.adapt(trouble)
+        self.precision.adapt(trouble & ~self._halted)
         return self._report(update, factor, torch.stack(norms).norm(), trouble)
 
     def _exposed(self) -> list[Tensor]:
@@ -188,7 +205,8 @@ class Updater:
     def _step(self, part: _Part, factor: float, trouble: Tensor) -> tuple[Tensor, Tensor]:
         notes, scale = part.exchange.notes, self.precision.scale
         norm = torch.stack(torch._foreach_norm(part.exchange.gradients)).norm().float() / scale
-        trouble = trouble | ~torch.isfinite(norm + notes.sum()) | (notes[OUT_OF_MEMORY] > 0)
+        self._halted |= notes[OUT_OF_MEMORY] > 0
+        trouble = trouble | ~torch.isfinite(norm + notes.sum()) | self._halted
         clip = part.optimizer.settings.clip
         divisor = scale if clip is None else scale * (norm / clip).clamp(min=1)
         part.optimizer.step(factor, divisor, trouble.float())

@@ -1,0 +1,73 @@
+"""This process's place in a job that torchrun, Slurm or Open MPI has started, read from the environment."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from legato.errors import LegatoError
+
+DEFAULT_PORT = 29_500
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0  # on this machine
+    local_ranks: int = 1
+    launcher: str | None = None
+
+
+def place() -> Place:
+    """torchrun comes first, since it may itself run under either of the others."""
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        rank, ranks = _number("RANK"), _number("WORLD_SIZE")
+        return Place(rank, ranks, _number("LOCAL_RANK", rank), _number("LOCAL_WORLD_SIZE", ranks), "torchrun")
+    if (ranks := _number("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        rank, local, locals_ = (
+            _number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "LOCAL_RANK", "LOCAL_SIZE")
+        )
+        return Place(rank, ranks, local, locals_ or ranks, "mpirun")
+    # A batch script sees the job's task count too, though it is a single process.
+    in_step = "SLURM_STEP_NUM_TASKS" in os.environ or os.environ.get("ENVIRONMENT") != "BATCH"
+    ranks = _number("SLURM_STEP_NUM_TASKS", _number("SLURM_NTASKS", 1))
+    if in_step and "SLURM_PROCID" in os.environ and ranks > 1:
+        return Place(
+            _number("SLURM_PROCID"), ranks, _number("SLURM_LOCALID"), _slurm_tasks_here() or ranks, "srun"
+        )
+    return Place()
+
+
+def address(where: Place) -> str:
+    """Where the ranks meet: MASTER_ADDR and MASTER_PORT if they are set, or else the job's first machine."""
+    if where.launcher == "torchrun":
+        return "env://"
+    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
+    alone = "127.0.0.1" if where.local_ranks == where.ranks else None
+    if not (host := os.environ.get("MASTER_ADDR") or (first_host(nodes) if nodes else alone)):
+        raise LegatoError(
+            "The ranks do not know where to meet. Name rank 0's machine: mpirun -x MASTER_ADDR=HOST."
+        )
+    job = _number("SLURM_JOB_ID")  # two jobs on one machine must not share a port
+    return f"tcp://{host}:{_number('MASTER_PORT', 20_000 + job % 9000 if job else DEFAULT_PORT)}"
+
+
+def first_host(nodes: str) -> str:
+    """Of a Slurm list such as `gpu[07-09,12],cpu1`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def _slurm_tasks_here() -> int:
+    """Slurm spells the tasks on each machine as `8(x3),4`."""
+    spelt = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
+    counts = [
+        int(n) for n, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", spelt) for _ in range(int(times or 1))
+    ]
+    return counts[_number("SLURM_NODEID") % len(counts)] if counts else 0
+
+
+def _number(name: str, default: int = 0) -> int:
+    try:
+        return int(os.environ.get(name) or default)
+    except ValueError:
+        raise LegatoError(f"The variable {name} must be a whole number, not {os.environ[name]!r}.") from None

@@ -1,0 +1,42 @@
+"""The feeds of one rank, and the memory budget that sizes their micro-batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from legato.batching.feed import Feed
+from legato.batching.plan import Plan
+from legato.errors import LegatoError
+from legato.task import Task
+
+SHRINK = 0.6  # of the largest micro-batch of an update that ran out of memory
+
+
+@dataclass
+class Supply:
+    task: Task
+    plan: Plan
+    ranks: int
+    make_feed: Callable[..., Feed]  # takes `steps` and `fits`
+    budget: float  # bytes, as `Task.memory` counts them
+
+    def fits(self, count: int, seconds: float, tokens: int) -> bool:
+        return self.task.memory(count, seconds, tokens) <= self.budget
+
+    def feed(self, steps: range) -> Feed:
+        return self.make_feed(steps=steps, fits=self.fits)
+
+    def clip_by_clip(self, step: int) -> Feed:
+        return self.make_feed(steps=range(step, step + 1), fits=lambda *_: False)
+
+    def shrink(self, step: int) -> None:
+        """Every rank works out the same new budget, whichever of them ran out."""
+        batches = [
+            batch for share in self.plan.split(step, self.ranks, self.task.time, self.fits) for batch in share
+        ]
+        if not (sizes := [self.task.memory(*batch.shape) for batch in batches if len(batch.clips) > 1]):
+            raise LegatoError(
+                f"A rank ran out of memory at step {step + 1}, even with one clip at a time; the longest has "
+                f"{max(batch.seconds for batch in batches):.1f} s. Free the device, or set long clips aside with "
+                "model.limits.seconds in a new run that starts from this one with --init."
+            )
+        self.budget = SHRINK * min(self.budget, max(sizes)) or -1.0
