@@ -199,3 +199,40 @@ def test_real_corpora_read_without_a_problem(corpora, source, format, clips):
     store = open_source(f"{corpora}/{source}")
     clips = clips or len((corpora / "common_voice_tw" / "train.tsv").read_text("utf-8").splitlines()) - 1
     assert (store.format, len(store), problems(store)) == (format, clips, [])
+
+
+def test_every_numbered_manifest_of_a_folder_is_read(tmp_path):
+    put_audio(tmp_path)
+    for number in range(120):
+        put(tmp_path / f"manifest_{number:03}.json", [dumps(audio_filepath="u3.wav", text=str(number))])
+    assert list(open_source(tmp_path).texts()) == [str(number) for number in range(120)]
+
+
+def test_a_folder_lists_transcripts_without_audio_and_drops_timits_times(tmp_path):
+    soundfile.write(tmp_path / "a.wav", AUDIO[0], RATE)
+    for name, text in ("a.txt", "0 20000 She had 2 suits"), ("b.txt", "lost"), ("README.txt", "Hello"):
+        put(tmp_path / name, [text])
+    store = open_source(tmp_path)
+    assert (store[0].text, [row["file"] for row in store.rejected()]) == (
+        "She had 2 suits",
+        [str(tmp_path / "b.txt")],
+    )
+
+
+def test_audio_root_never_gives_two_clips_one_file(tmp_path):
+    put_audio(tmp_path / "root")
+    path = put(tmp_path / "m.csv", ["path,text", "/old/anna/u0.wav,a", "/old/bo/u0.wav,b"])
+    with pytest.raises(LegatoError, match="would both be"):
+        open_source(Corpus(path, audio_root=tmp_path / "root"))
+
+
+def test_audio_beyond_the_end_that_its_header_gives_is_read(tmp_path):
+    for name in "a.wav", "one.ogg", "two.ogg":
+        soundfile.write(tmp_path / name, AUDIO[1], RATE)
+    content = (tmp_path / "a.wav").read_bytes()
+    (tmp_path / "a.wav").write_bytes(content[:40] + (8000).to_bytes(4, "little") + content[44:])
+    (tmp_path / "b.ogg").write_bytes(
+        b"".join((tmp_path / name).read_bytes() for name in ("one.ogg", "two.ogg"))
+    )
+    store = open_source(put(tmp_path / "m.csv", ["path,text", "a.wav,a", "b.ogg,b"]))
+    assert store.seconds == pytest.approx([2.5, 5], abs=0.1)

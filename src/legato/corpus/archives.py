@@ -1,5 +1,6 @@
 """Reads tar archives where they lie. Nothing is unpacked, so a member's name can reach no file."""
 
+import io
 import tarfile
 from collections.abc import Iterator
 from functools import lru_cache
@@ -17,13 +18,16 @@ def is_tar(path: Path) -> bool:
 
 
 def members(stream: IO[bytes], name: object) -> Iterator[tuple[tarfile.TarInfo, IO[bytes]]]:
-    """The plain files in order. Read each before asking for the next."""
+    """The files in order; a link is empty. Read each before asking for the next."""
     try:
         with tarfile.open(fileobj=stream, mode="r:" if stream.seekable() else "r|*") as archive:
             while (member := archive.next()) is not None:
                 archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
                 if member.isreg() and not member.issparse() and (file := archive.extractfile(member)):
                     yield member, file
+                elif member.islnk() or member.issym() or member.issparse():
+                    member.size = 0  # so that it is listed as a clip without content
+                    yield member, io.BytesIO()
             # tarfile takes a header that is missing or garbled for the archive's end.
             if stream.seekable() and (stream.seek(archive.offset), stream.read(512))[1] != bytes(512):
                 raise tarfile.ReadError("it has no proper end")

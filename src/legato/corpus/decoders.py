@@ -20,6 +20,8 @@ UNKNOWN_LENGTH = 2**62  # libsndfile reports more frames than this when the head
 PIPED_SIZE = 0x7FFF0000  # programs that write a WAV to a pipe put this size or more in its header
 UNDECODABLE, TRUNCATED = "audio cannot be decoded", "audio is truncated"
 SHORT_DATA = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
+SAMPLE_BYTES = {"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4}
+SPARE_BYTES = 4096  # for a header and tags
 SLACK_SECONDS = 0.25  # compressed formats pad and trim their ends
 
 Blocks = Iterator[tuple[np.ndarray, int]]  # (samples, channels) as int16 or float32, and their rate
@@ -38,11 +40,12 @@ def decode(recording: Recording, skip: int = 0) -> Blocks:
     source = _source(recording)
     with _libsndfile(source) as file:
         # For an MP3 without a length header libsndfile stops at its own estimate.
-        if file is not None and file.format != "MP3" and 0 < file.frames < UNKNOWN_LENGTH:
+        known = file is not None and file.format != "MP3" and 0 < file.frames < UNKNOWN_LENGTH
+        if known and not _holds_more(file, source):
             yield from _with_libsndfile(recording, source, file, skip)
             return
     dropped = 0
-    for block, rate in _with_ffmpeg(recording, source):
+    for block, rate in _with_ffmpeg(recording, source, past_header=known):
         drop = min(len(block), skip * rate - dropped)
         dropped += drop
         yield block[drop:], rate
@@ -126,6 +129,25 @@ def _with_libsndfile(recording: Recording, source: Path | bytes, file: Any, skip
         raise AudioError(recording, TRUNCATED, f"it ends early, after {done / rate:.2f} s")
 
 
+def _holds_more(file: Any, source: Path | bytes) -> bool:
+    """Whether audio follows the end that the header gives, as after a crashed recorder or in chained Ogg."""
+    size = len(source) if isinstance(source, bytes) else source.stat().st_size
+    plain = file.frames * file.channels * SAMPLE_BYTES.get(file.subtype, 8)
+    if file.format == "FLAC":
+        return size > 1.1 * plain + SPARE_BYTES
+    if file.format != "OGG" and not (file.format in ("WAV", "WAVEX") and size > plain + SPARE_BYTES):
+        return False
+    with _opened(source) as raw:
+        if file.format == "OGG":
+            return sum(block.count(b"OggS\0\2") for block in iter(lambda: raw.read(2**22), b"")) > 1
+        raw.seek(12)
+        while len(chunk := raw.read(8)) == 8:
+            if not re.fullmatch(rb"[\w ]{4}|(ID3|TAG).", chunk[:4], re.DOTALL):
+                return size - raw.tell() > SPARE_BYTES
+            raw.seek((int.from_bytes(chunk[4:], "little") + 1) // 2 * 2, 1)
+    return False
+
+
 def _header_promises_more(file: Any, source: Path | bytes) -> bool:
     """libsndfile shortens the length to what the file holds, and says so only in its log."""
     if file.format == "NIST":
@@ -138,15 +160,15 @@ def _header_promises_more(file: Any, source: Path | bytes) -> bool:
     return bool(short and int(short[2]) + 64 < int(short[1]) < PIPED_SIZE)
 
 
-def _with_ffmpeg(recording: Recording, source: Path | bytes) -> Blocks:
+def _with_ffmpeg(recording: Recording, source: Path | bytes, past_header: bool) -> Blocks:
     import av  # slow to import, and most corpora never need it
 
-    seconds = 0.0
+    seconds, options = 0.0, {"protocol_whitelist": "none", "ignore_length": str(int(past_header))}
     try:
         # A playlist posing as audio must not make FFmpeg open other files or the network.
         with (
             _opened(source) as file,
-            av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,
+            av.open(file, "r", options=options, metadata_errors="ignore") as container,
         ):
             if not container.streams.audio:
                 raise AudioError(recording, UNDECODABLE, "the file has no audio track")

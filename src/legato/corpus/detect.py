@@ -29,7 +29,7 @@ from legato.corpus.formats import (
     webdataset,
 )
 from legato.corpus.lines import first_lines
-from legato.corpus.paths import files_under, is_audio_name
+from legato.corpus.paths import PROSE, files_under, is_audio_name
 from legato.corpus.rows import Rows
 from legato.corpus.source import Corpus, Reading
 from legato.corpus.splits import of_split, splits_in
@@ -54,7 +54,7 @@ FORMATS: dict[str, Format] = {known.NAME: known for known in FILE_FORMATS} | {fo
 MANIFEST = re.compile(r"\.(csv|tsv|lst|list|txt|jsonl?|ya?ml)(\.gz)?$", re.IGNORECASE)
 SHARD = re.compile(r"\.(parquet|tar|tgz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 BRACES = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}|\{([^{}]*,[^{}]*)\}")
-MANIFESTS_TRIED = 100
+MISSES = 100  # files that list no clips, after which the other .txt and .json files are taken to be the same
 
 
 @dataclass(frozen=True)
@@ -151,6 +151,8 @@ def _in_folder(given: Path, path: Path, reading: Reading) -> list[Part]:
     if any(file.name.endswith(librispeech.SUFFIX) for file in files):
         return whole(librispeech)
     metadata = [file for file in files if file.name in (*audiofolder.FILES, "wav.scp")]
+    homes = {file.parent for file in metadata}  # below a Kaldi directory lie its copies, split for jobs
+    metadata = [file for file in metadata if homes.isdisjoint(file.parent.parents)]
     if metadata or (files and not folder.has_transcripts(path)):
         return [part for file in of_split(metadata or files, path, split) for part in _parts(file, plain)]
     if folder.matches(path, plain):
@@ -171,12 +173,13 @@ def _manifests(path: Path, reading: Reading) -> dict[Path, Format]:
     names = next(files_under(path), (path, []))[1]
     beside_audio = {name.partition(".")[0] for name in names if is_audio_name(name)}
     found: dict[Path, Format] = {}
-    candidates = (
-        name for name in names if MANIFEST.search(name) and name.partition(".")[0] not in beside_audio
-    )
-    for file in (path / name for name in islice(candidates, MANIFESTS_TRIED)):
-        prose = re.match(r"readme|licen[sc]e|times|clip_durations|dataset_info|state\.", file.name.lower())
-        known = None if prose else _format(file, reading)
+    misses = 0
+    for file in (path / name for name in names if MANIFEST.search(name)):
+        sidecar = file.suffix.lower() in (".txt", ".json") and (
+            file.name.partition(".")[0] in beside_audio or misses > MISSES
+        )
+        known = None if sidecar or PROSE.match(file.name) else _format(file, reading)
+        misses += known is None
         # LibriSpeech's own SPEAKERS.TXT has pipes too.
         if known not in (None, librispeech) and not (known is ljspeech and file.suffix == ".TXT"):
             assert known is not None

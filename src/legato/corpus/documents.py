@@ -99,8 +99,15 @@ def _json_document(path: Path, text: str) -> Records:
         )
 
 
+class _Loader(yaml.BaseLoader):
+    """Builds only strings, lists, mappings and None."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value in ("null", "~") else super().construct_scalar(node)
+
+
 def _yaml_document(path: Path, text: str) -> Records:
-    loader = yaml.BaseLoader(text)  # it builds only strings, lists and mappings
+    loader = _Loader(text)
     try:
         _check_yaml_depth(path, text)
         for node in getattr(loader.get_single_node(), "value", []):

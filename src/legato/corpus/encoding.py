@@ -32,7 +32,9 @@ def encoding_of(path: Path, chosen: str | None) -> str:
             b"a".decode(chosen, "ignore")
         except LookupError:
             raise LegatoError(f"Unknown --encoding {chosen!r}. Try a name such as cp1251.") from None
-        return chosen
+        return {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(
+            codecs.lookup(chosen).name, chosen
+        )  # no mark
     status = path.stat()
     return _from_bytes(path, status.st_size, status.st_mtime_ns)
 
@@ -43,7 +45,7 @@ def wide_or_marked(head: bytes) -> str | None:
             return name
     # Paths and separators are ASCII, so in UTF-16 one byte of many pairs is zero.
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 16 and min(even, odd) < max(even, odd) / 8:
+    if max(even, odd) > min(len(head) / 16, 7) and min(even, odd) < max(even, odd) / 8:
         return "utf-16-be" if even > odd else "utf-16-le"
     return None
 

@@ -20,9 +20,9 @@ NAMES = {
     "text": "text transcript transcription sentence normalized_text normalised_text wrd words",
     "speaker": "speaker speaker_id speaker_name client_id spk_id spk",
     "id": "id utterance_id utt_id",
-    "start": "offset start start_time start_seconds start_s begin begin_time",
-    "end": "end end_time end_seconds end_s stop",
-    "duration": "duration duration_s duration_sec duration_seconds seconds",
+    "start": "offset start start_time start_seconds start_sec start_s begin begin_time",
+    "end": "end end_time end_seconds end_sec end_s stop stop_time",
+    "duration": "duration duration_s duration_sec duration_seconds seconds dur length",
     "start_ms": "start_ms offset_ms",
     "end_ms": "end_ms",
     "duration_ms": "duration_ms",
@@ -83,7 +83,7 @@ def require(roles: Mapping[str, int], names: Sequence[str], path: Path, reading:
 
 
 def text_of(value: Any, what: str) -> str:
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for nothing
         return ""
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise BadRow(f"the {what} must be text, not {reprlib.repr(value)}")

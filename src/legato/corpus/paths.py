@@ -12,12 +12,14 @@ from urllib.parse import unquote
 
 from legato.corpus.rows import BadRow
 from legato.corpus.source import Reading
+from legato.errors import LegatoError
 
 SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".webm", ".sph", ".oga", ".aac", ".mp4", ".mka"),
     *(".aif", ".aiff", ".au", ".caf", ".w64", ".wma", ".amr", ".wv1", ".wv2"),
 )
 USUAL_FOLDERS = "wavs", "wav", "clips", "audio", "audios"
+PROSE = re.compile(r"readme|notes|licen[sc]e|times|clip_durations|dataset_info|state\.", re.IGNORECASE)
 URL = re.compile(r"[a-z][a-z0-9+]+://")
 
 
@@ -43,6 +45,8 @@ class Locator:
         self._bases = list(dict.fromkeys(map(str, bases)))
         self._usual = [str(home / name) for name in USUAL_FOLDERS if (home / name).is_dir()]
         self._folder = folder
+        self._flattened: dict[str, str] = {}  # the written path of each file that was found by its name alone
+        self._has_folders = False  # the root has kept the corpus's folders, so a name alone proves nothing
 
     def __call__(self, written: str) -> Path:
         """The first candidate that exists, or else the likeliest, for the message."""
@@ -69,9 +73,18 @@ class Locator:
         """Ever shorter ends of the path. Once its folder is found, a namesake elsewhere is another clip."""
         parts: Sequence[str] = [part for part in name.split("/") if part not in ("", ".", "..")]
         for first in range(len(parts)):
-            yield os.path.join(root, *parts[first:])
             if first < len(parts) - 1 and os.path.isdir(os.path.join(root, *parts[first:-1])):
+                self._has_folders = True
+                yield os.path.join(root, *parts[first:])
                 return
+        alone = os.path.join(root, *parts[-1:])
+        if os.path.isfile(alone) and (len(parts) == 1 or not self._has_folders):
+            if self._flattened.setdefault(alone, name) != name:
+                raise LegatoError(
+                    f"Under --audio-root, {name} and {self._flattened[alone]} would both be {alone}. "
+                    "Give the folder that holds the corpus's own folders."
+                )
+            yield alone
         yield from (os.path.join(root, folder, *parts) for folder in (self._folder, *USUAL_FOLDERS) if folder)
 
 

@@ -35,7 +35,12 @@ def of_split(files: Sequence[Path], folder: Path, split: str | None) -> list[Pat
                 f"{folder} holds several splits ({', '.join(found)}). Pick one, as in '{folder}#{found[0]}'."
             )
         return list(files)
-    chosen = [file for file in files if any(same_split(word, split) for word in _words(file, folder))]
+    exact = [
+        file for file in files if split in (part.partition(".")[0] for part in file.relative_to(folder).parts)
+    ]
+    chosen = exact or [
+        file for file in files if any(same_split(word, split) for word in _words(file, folder))
+    ]
     if not chosen:
         raise LegatoError(f"{folder} has no split {split!r}. It has: {', '.join(found) or 'none'}.")
     return chosen

@@ -110,7 +110,9 @@ class _Shape:
 
     def _is_row(self, line: str) -> bool:
         cells = [cell.strip(' "') for cell in line.split(self._separator)]
-        return any(map(is_audio_name, cells)) if self._suffixed else len(cells) >= self._width
+        if self._suffixed and self._separator in ",;":  # a line of text may have as many of these
+            return any(map(is_audio_name, cells))
+        return len(cells) >= self._width or any(map(is_audio_name, cells))
 
     def fields(self, line: str) -> dict[str, str] | None:
         """None for an empty row, or the header again in files that were joined."""

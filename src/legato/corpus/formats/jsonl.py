@@ -10,6 +10,7 @@ from legato.corpus.fields import build_row, in_split, recognise, require, text_o
 from legato.corpus.paths import Locator
 from legato.corpus.rows import BadRow, Recording, Rejected, Rows
 from legato.corpus.source import Reading
+from legato.progress import note_once
 
 NAME = "jsonl"
 
@@ -37,12 +38,15 @@ def read_records(path: Path, reading: Reading, resolve: Resolve) -> Rows:
     def roles(keys: tuple[str, ...]) -> dict[str, str]:
         return {role: keys[position] for role, position in recognise(keys, reading).items()}
 
+    first = None
     for entry in records(path, reading):
         if isinstance(entry, Rejected):
             yield entry
             continue
         line, record = entry
         fields = {role: record[key] for role, key in roles(tuple(record)).items()}
+        if reading.split is None and (split := fields.get("split")) != (first := first or split):
+            note_once(f"All splits of {path} are read. To pick one, end the path with #train or the like.")
         try:
             if in_split(fields, reading):
                 yield build_row(path, line, fields, resolve(record, fields))

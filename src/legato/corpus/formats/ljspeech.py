@@ -11,6 +11,7 @@ from legato.corpus.rows import Rows
 from legato.corpus.sniff import Table, roles_of, sniff, table_of
 from legato.corpus.source import Reading
 from legato.corpus.tables import read_table
+from legato.progress import note_once
 
 NAME = "ljspeech"
 ALIKE = 60  # per cent; raw and normalised texts differ only where there are numbers and abbreviations
@@ -41,23 +42,22 @@ def _three_columns(table: Table, pairs: list[tuple[str, str]]) -> dict[str, int]
     """After the name come raw and normalised text, a speaker and text (Piper), or text and a speaker."""
     second, third = zip(*pairs, strict=True)
     if not _alike(pairs) and (len(pairs) == len(table.sample) or len(set(second)) < len(second)):
-        if _are_names(second, third):
-            return {"audio": 0, "speaker": 1, "text": 2}
-        if _are_names(third, second):
+        # Piper's order is the documented one, so the other needs a second column that reads like text.
+        wordy = any(" " in cell or not cell.isascii() for cell in second)
+        if wordy and _shorter(third, second) and len(set(third)) <= len(set(second)):
+            note_once(f"{table.path} is read as id|text|speaker. If that is wrong, give --column text=3.")
             return {"audio": 0, "text": 1, "speaker": 2}
+        numerals = all(len(cell) > 1 and cell.isdecimal() for cell in second) and len(set(second)) == len(
+            second
+        )
+        if len(set(second)) < len(set(third)) or (not numerals and not any(" " in cell for cell in second)):
+            note_once(f"{table.path} is read as id|speaker|text. If that is wrong, give --column text=2.")
+            return {"audio": 0, "speaker": 1, "text": 2}
     return {"audio": 0, "raw": 1, "text": 2}
 
 
-def _are_names(cells: tuple[str, ...], others: tuple[str, ...]) -> bool:
-    """Speakers repeat more than texts do. In a few rows they may not, but they are still far shorter."""
-    if len(set(cells)) != len(set(others)):
-        return len(set(cells)) < len(set(others))
-    spelt_out = any(cell.isdecimal() and len(cell) > 1 for cell in cells) and len(set(cells)) == len(cells)
-    return (
-        not spelt_out
-        and all(" " not in cell for cell in cells)
-        and sum(map(len, cells)) < sum(map(len, others)) / 2
-    )
+def _shorter(cells: tuple[str, ...], others: tuple[str, ...]) -> bool:
+    return sum(map(len, cells)) < sum(map(len, others)) and all(len(cell.split()) <= 3 for cell in cells)
 
 
 def _raw_if_not_normalised(fields: dict[str, str]) -> None:

@@ -20,7 +20,10 @@ def matches(path: Path, reading: Reading) -> bool:
     lines = [line for _, line in first_lines(path, reading, 20)]
     rows = [line for line in lines if _is_row(words := line.split()) and is_audio_name(words[1])]
     tsv_header = bool(rows) and "\t" in lines[0] and lines[0] != rows[0]
-    return len(rows) >= max(1, len(lines) / 2) and not tsv_header
+    # Between tabs, a text that starts with a number is no size: a size fills its cell, and words follow it.
+    cells = [row.split("\t") for row in rows if row.count("\t") >= 2]
+    sizes = all(NUMBER.fullmatch(row[2].strip()) for row in cells) and (not cells or max(map(len, cells)) > 3)
+    return len(rows) >= max(1, len(lines) / 2) and sizes and not tsv_header
 
 
 def _is_row(words: list[str]) -> bool:

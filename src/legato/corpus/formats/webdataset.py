@@ -122,7 +122,7 @@ class _Archive:
                 raise BadRow(f"{key}.json: {parsed.detail}", parsed.reason)
             values, roles = list(parsed[1].values()), recognise(list(parsed[1]), self._reading)
             fields = {role: values[roles[role]] for role in ("text", "speaker", "duration") if role in roles}
-        if sample.text is not None:
+        if sample.text is not None and "text" not in self._reading.corpus.columns:
             fields["text"] = self._decode(sample.text, key)
         if "text" not in fields:
             raise BadRow(key, "no transcript")
