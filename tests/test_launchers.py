@@ -17,7 +17,8 @@ WORDS = [f"{key}={value}" for key, value in flatten(SMALL)]
 FAULTY = """
 import sys, legato, toys
 store, out, trouble = sys.argv[1:]
-legato.train(toys.Troubled([2], trouble, rank=1), store, out=out, settings={"train.steps": 6, "sync.timeout": 4})
+settings = {"train.steps": 6, "sync.timeout": 4}
+legato.train(toys.Troubled([2], trouble, rank=1), store, out=out, settings=settings)
 """
 
 

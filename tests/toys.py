@@ -115,6 +115,9 @@ class Cramped(TwoTerms):
         super().__init__()
         self.room, self.rank = room, rank
 
+    def memory(self, count, seconds, tokens):
+        return count
+
     def forward(self, batch):
         def fail(_):
             raise torch.OutOfMemoryError("injected")

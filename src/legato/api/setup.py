@@ -84,7 +84,7 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
         log.warning(f"Validation scores every clip, though training would skip {doubts.describe(SET_ASIDE)}.")
     tokens, usable = checked.tokens, checked.screening.usable
     choices = budget.choose(recipe, task, world, train, tokens, usable, folder.choices())
-    plan = _plan(recipe, train, tokens, usable, choices.batch_seconds)
+    plan = make_plan(recipe, train, tokens, usable, choices.batch_seconds)
     if world.leads:
         held.enter_context(folder.locked())
         _claim(request, folder, task, identity, choices, train, checked.screening)
@@ -92,7 +92,9 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     return Setup(recipe, folder, task, train, valid, plan, terms, choices, surroundings)
 
 
-def _plan(recipe: Recipe, train: Mix, tokens: np.ndarray, usable: np.ndarray, batch: float) -> planning.Plan:
+def make_plan(
+    recipe: Recipe, train: Mix, tokens: np.ndarray, usable: np.ndarray, batch: float
+) -> planning.Plan:
     keywords: dict[str, Any] = {"speeds": recipe.augment.speeds, "use": usable}
     if recipe.data.weights is not None:
         keywords |= {"sources": train.sources(), "weights": recipe.data.weights}

@@ -17,7 +17,8 @@ from legato.api.setup import Request, Setup, set_up
 from legato.api.summary import announce, summarise
 from legato.batching.feed import Feed
 from legato.corpus.source import PathLike
-from legato.distributed.devices import share_of_cores
+from legato.distributed import link
+from legato.distributed.devices import cuda_clock, share_of_cores
 from legato.distributed.launch import launch
 from legato.distributed.world import World
 from legato.errors import LegatoError
@@ -148,8 +149,9 @@ def _loop(
     with ExitStack() as held:
         logbook = held.enter_context(closing(Logbook(path, history.step))) if world.leads else None
         bar = held.enter_context(Bar("Step", steps.stop, steps.start))
-        clock = _cuda_event if world.device.type == "cuda" else None
+        clock = cuda_clock(world.device)
         facts = {"ranks": world.ranks, "device": setup.choices.device, "threads": torch.get_num_threads()}
+        facts["gbit"] = gbit = link.measure_gbit(world, updater.gradient_bytes) if world.ranks > 1 else None
         with closing(Recorder(path / "trace", world.rank, clock, **facts)) as recorder:
             monitor = Monitor(history, recorder, bar, logbook, plan.steps_per_epoch)
             if world.watchdog is not None:
@@ -157,6 +159,7 @@ def _loop(
             Loop(
                 supply=supply,
                 steps=steps,
+                gbit=gbit,
                 updater=updater,
                 schedule=recipe.schedule,
                 scorer=scorer,
@@ -185,7 +188,3 @@ def _supply(setup: Setup, world: World, history: History) -> Supply:
     lowered = history.budgets.get(setup.choices.device, math.inf)
     budget = min(world.gather(min(setup.choices.memory_bytes, lowered)))
     return Supply(setup.task, setup.plan, world.ranks, make_feed, budget)
-
-
-def _cuda_event() -> torch.cuda.Event:
-    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from legato import __version__
-from legato.cli import cache, demo, evaluate, inspect, pack, recipes, train, transcribe
+from legato.cli import cache, demo, evaluate, inspect, pack, plan, recipes, train, transcribe
 from legato.errors import LegatoError, RankFailed
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ for command in (
     pack.pack,
     inspect.inspect,
     train.train,
+    plan.plan,
     evaluate.evaluate,
     transcribe.transcribe,
     recipes.recipes,

@@ -1,7 +1,7 @@
 """Finds each rank its device and its share of the cores."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import pynvml
@@ -36,6 +36,13 @@ def device_for(local_rank: int = 0, local_ranks: int = 1) -> torch.device:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def cuda_clock(device: torch.device) -> Callable[[], torch.cuda.Event] | None:
+    """What the trace marks a GPU's own time with."""
+    if device.type != "cuda":
+        return None
+    return lambda: torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 
 def _warn_of_unusable_gpu() -> None:

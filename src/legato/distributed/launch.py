@@ -127,9 +127,7 @@ def _receive(pipe: Connection, process: BaseProcess, rank: int, folder: Path) ->
     store = dist.PrefixStore("0", dist.FileStore(str(folder / "meeting"), -1))
     return _Failure(
         0.0,
-        LegatoError(
-            f"{name(rank, read_state(store, rank))} {cause}. The same command resumes from the last checkpoint."
-        ),
+        LegatoError(f"{name(rank, read_state(store, rank))} {cause}. The same command resumes."),
     )
 
 

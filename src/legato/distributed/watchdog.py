@@ -122,8 +122,8 @@ class Watchdog:
         if (rank := next((rank for rank in silent if rank != self._rank), None)) is None:
             return None
         return LegatoError(
-            f"{name(rank, self._states[rank])} stopped answering: it was killed or frozen, or its machine is cut "
-            "off. The same command resumes from the last checkpoint."
+            f"{name(rank, self._states[rank])} stopped answering: it was killed or frozen, or its "
+            "machine is cut off. The same command resumes from the last checkpoint."
         )
 
     def _stuck(self) -> LegatoError | None:
@@ -137,8 +137,9 @@ class Watchdog:
 
         rank = min(range(len(self._states)), key=behind)
         return LegatoError(
-            f"{name(rank, self._states[rank])} has been stuck for {self.timeout:g} s (sync.timeout). The same "
-            f"command resumes from the last checkpoint. Its stack:\n{''.join(self._states[rank].get('stack', []))}"
+            f"{name(rank, self._states[rank])} has been stuck for {self.timeout:g} s (sync.timeout). "
+            "The same command resumes from the last checkpoint. "
+            f"Its stack:\n{''.join(self._states[rank].get('stack', []))}"
         )
 
 

@@ -103,7 +103,7 @@ def _meet(where: Place, address: str, device: torch.device) -> Any:
     except (dist.DistError, ValueError) as error:
         raise LegatoError(
             f"Rank {where.rank} could not meet the other {where.ranks - 1} at {address}: "
-            f"{str(error).splitlines()[0]} Check MASTER_ADDR and MASTER_PORT, and that all ranks were started."
+            f"{str(error).splitlines()[0]} Check MASTER_ADDR and MASTER_PORT, and that all were started."
         ) from error
     # torchrun keeps its store when it restarts a job, and the last attempt's keys must not count.
     store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)

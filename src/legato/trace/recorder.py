@@ -68,13 +68,17 @@ class Recorder:
         while self._waiting and ((event := self._waiting[0][1][-1].event) is None or event.query()):
             self._write_step(*self._waiting.popleft())
 
+    def flush(self) -> None:
+        """Wait for the device, so that `totals` covers every step that has ended."""
+        while self._waiting:
+            record, marks = self._waiting.popleft()
+            if marks[-1].event is not None:
+                marks[-1].event.synchronize()
+            self._write_step(record, marks)
+
     def close(self) -> None:
         with self._file:
-            while self._waiting:
-                record, marks = self._waiting.popleft()
-                if marks[-1].event is not None:
-                    marks[-1].event.synchronize()
-                self._write_step(record, marks)
+            self.flush()
 
     def _write_step(self, record: dict[str, Any], marks: list[_Mark]) -> None:
         spans = []

@@ -76,7 +76,7 @@ class Checkpoints:
                 for path, what in damaged:
                     kept = path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
                     log.warning(
-                        f"The checkpoint is DAMAGED ({what}). It is kept as {kept}. Going back to step {step}."
+                        f"A checkpoint is DAMAGED ({what}) and kept as {kept}. Going back to step {step}."
                     )
                 return
             damaged.append((self.path(step), harm))

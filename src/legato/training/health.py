@@ -36,8 +36,8 @@ def compare_weights(task: Task, world: World, step: int) -> None:
             name for name, ours, theirs in zip(names, first, sums, strict=True) if ours != theirs
         ]:
             raise LegatoError(
-                f"At step {step}, rank {rank}'s weights differ from rank 0's: {listed(differing)}. Either the task "
-                "changes its weights itself, or the hardware is faulty. Nothing was saved from this step."
+                f"At step {step}, rank {rank}'s weights differ from rank 0's: {listed(differing)}. "
+                "Either the task changes its weights itself, or the hardware is faulty. This step is not saved."
             )
 
 

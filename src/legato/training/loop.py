@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from legato.batching.feed import Update
+from legato.distributed import link
 from legato.distributed.devices import device_name
 from legato.distributed.signals import on_stop_signal
 from legato.distributed.world import World
@@ -58,6 +59,7 @@ class Loop:
     history: History
     every: Intervals
     world: World
+    gbit: float | None  # of the link, if there are several ranks
     _pending: deque[Pending] = field(default_factory=deque)
     _asked_to_stop: bool = False  # this rank got a signal
     _stopping: bool = False  # all ranks know
@@ -132,8 +134,8 @@ class Loop:
         """Clocks differ among ranks, so the leader's decides."""
         if step % self.every.validate or self.every.validation_share is None:
             return step % self.every.validate == 0
-        spent = self.history.causes.get(Cause.VALIDATE, 0.0)
-        return self.world.gather(spent <= self.every.validation_share * self.history.seconds)[0]
+        spent, total = self.recorder.totals[Cause.VALIDATE], sum(self.recorder.totals.values())
+        return self.world.gather(spent <= self.every.validation_share * total)[0]
 
     def _read(self, write: bool = True) -> None:
         if (outcome := self._pending.popleft().read()).out_of_memory:
@@ -165,8 +167,24 @@ class Loop:
         health.compare_weights(task, self.world, step)
         if step == self._first_check:
             health.warn_of_idle_parameters(self.updater, self.world, len(range(self.steps.start, step)))
+            self._advise(len(update))
         if step == self._blanks_end:
             health.warn_of_blanks(task, update, self.world, step)
+
+    def _advise(self, micro_batches: int) -> None:
+        """Say what would pay, from the link's speed and this rank's steps so far."""
+        if self.gbit is None or (steps := self.history.step - self.steps.start - 1) < 1:
+            return
+        mean = {cause: self.recorder.totals[cause] / steps for cause in Cause}
+        times = mean[Cause.FORWARD] + mean[Cause.BACKWARD], mean[Cause.BACKWARD] / max(1, micro_batches)
+        step = link.Step(
+            *times, mean[Cause.OPTIMIZER], self.updater.gradient_bytes, self.world.ranks, self.gbit
+        )
+        if remedies := step.remedies(self.supply.plan.batch_seconds, self.updater.half):
+            log.warning(
+                f"The link between ranks ({self.gbit:.3g} Gbit/s) takes {step.exposed / step.seconds:.0%} of "
+                f"each step. Expect {link.describe(remedies)}."
+            )
 
     def _save(self) -> None:
         if self.world.leads:

@@ -35,8 +35,8 @@ class Supply:
         ]
         if not (sizes := [self.task.memory(*batch.shape) for batch in batches if len(batch.clips) > 1]):
             raise LegatoError(
-                f"A rank ran out of memory at step {step + 1}, even with one clip at a time; the longest has "
-                f"{max(batch.seconds for batch in batches):.1f} s. Free the device, or set long clips aside with "
-                "model.limits.seconds in a new run that starts from this one with --init."
+                f"A rank ran out of memory at step {step + 1}, even with one clip at a time; the longest "
+                f"has {max(batch.seconds for batch in batches):.1f} s. Free the device, or set long clips "
+                "aside with model.limits.seconds in a new run that starts from this one with --init."
             )
         self.budget = SHRINK * min(self.budget, max(sizes)) or -1.0

@@ -85,6 +85,8 @@ class Updater:
     ) -> None:
         self.task, self.precision, self._world, self._seed = task, precision, world, seed
         self._parts = [_Part(phase, terms, settings, world.ranks, half) for phase in task.phases()]
+        self.half = half
+        self.gradient_bytes = sum(w.nbytes for part in self._parts for w in part.parameters) / (1 + half)
         self._names = [name for part in self._parts for name in part.terms]
         if len(set(self._names)) < len(self._names):
             raise LegatoError(f"Each loss term belongs to one phase, but the phases have {self._names}.")

@@ -1,0 +1,86 @@
+"""`legato plan`"""
+
+from typing import Annotated, Any
+
+import typer
+
+from legato.cli import reading
+from legato.cli.output import SOURCE_HELP, AsJson, print_json, print_rows
+
+
+def plan(
+    recipe: Annotated[
+        str, typer.Argument(metavar="RECIPE", help="A name from `legato recipes`, or a YAML file.")
+    ],
+    train: Annotated[list[str], typer.Option(metavar="SOURCE", help=SOURCE_HELP)],
+    ranks: Annotated[int, typer.Option(metavar="N", help="GPUs in all.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys.")
+    ] = None,
+    machines: Annotated[int, typer.Option(metavar="M", help="That hold them.")] = 1,
+    gbit: Annotated[float, typer.Option(metavar="G", help="Gbit/s between machines.")] = 25.0,
+    local_gbit: Annotated[
+        float, typer.Option(metavar="G", help="Gbit/s between the GPUs of a machine.")
+    ] = 100.0,
+    step_ms: Annotated[
+        float | None,
+        typer.Option(metavar="MS", help="One rank's step on its share, in place of a measurement."),
+    ] = None,
+    backward_ms: Annotated[
+        float | None, typer.Option(metavar="MS", help="The backward pass within it.")
+    ] = None,
+    gradient_mb: Annotated[
+        float | None,
+        typer.Option(metavar="MB", min=0, help="Of another model than the recipe's, in float32."),
+    ] = None,
+    format: reading.Format = None,
+    audio_root: reading.AudioRoot = None,
+    columns: reading.Columns = None,
+    encoding: reading.Encoding = None,
+    allow_commands: reading.AllowCommands = False,
+    as_json: AsJson = False,
+) -> None:
+    """Predict how long a run will take, and whether more GPUs will help."""
+    from legato.api.forecast import Cluster, Given, forecast
+    from legato.recipes.files import parse_overrides
+    from legato.recipes.loading import load_recipe
+
+    corpus = reading.corpus_maker(format, audio_root, columns, encoding, allow_commands)
+    cluster, given = Cluster(ranks, machines, gbit, local_gbit), Given(step_ms, backward_ms, gradient_mb)
+    loaded = load_recipe(recipe, parse_overrides(overrides or []))
+    result = forecast(loaded, list(map(corpus, train)), cluster, given)
+    if as_json:
+        print_json(result)
+    else:
+        _print(result)
+
+
+def _print(result: dict[str, Any]) -> None:
+    from legato.progress import clock
+
+    basis = (
+        f"measured on this {result['measured_on']}" if result["measured_on"] else "from the given step time"
+    )
+    print_rows(
+        {
+            "Run": f"{result['steps']:,} steps in {clock(result['seconds'])}; an epoch in {clock(result['epoch_seconds'])}",
+            "Speed": f"{result['audio_per_second']:,.0f} audio seconds per second ({basis})",
+            "Efficiency": f"{result['efficiency']:.2f}; the link ({result['gbit']:g} Gbit/s) takes {result['network']:.0%} of a step",
+            "Useful work": f"{result['useful']:.0%}: padding {result['padding']:.0%}, balance {result['balance']:.0%}",
+            "Memory": f"{result['memory_gb']:.2f} GB for the largest micro-batch",
+        }
+    )
+    titles = (
+        f"Fixed batch of {result['batch_seconds']:g} s",
+        f"{result['batch_seconds'] / result['ranks']:g} s for each rank",
+    )
+    print(f"\n{'':15}{titles[0]:>33}{titles[1]:>33}")
+    print("Ranks  Machines" + f"{'audio s/s':>12}{'efficiency':>12}{'epoch':>9}" * 2)
+    for pair in zip(result["fixed"], result["growing"], strict=True):
+        cells = (
+            f"{r['audio_per_second']:>12,.0f}{r['efficiency']:>12.2f}{clock(r['epoch_seconds']):>9}"
+            for r in pair
+        )
+        print(f"{pair[0]['ranks']:>5}{pair[0]['machines']:>10}{''.join(cells)}")
+    if result["advice"]:
+        print("", *result["advice"], sep="\n")

@@ -1,0 +1,74 @@
+"""What the link between ranks costs a step, and what would cost less."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+
+from legato.distributed.exchange import BUCKET_BYTES, FEWEST_BUCKETS
+from legato.distributed.world import World
+
+PAYLOAD = 0.95  # of a link's bits; the rest are TCP's and Ethernet's headers
+WORTH_SAYING = 1.1  # the least speed-up
+TRIAL_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Step:
+    """The slowest rank's step, in seconds, with a ring exchange behind its last backward pass."""
+
+    work: float  # forward and backward, which grow with the audio
+    backward: float  # of the last micro-batch: all that the exchange can hide behind
+    optimizer: float
+    gradient_bytes: float
+    ranks: int
+    gbit: float
+
+    @property
+    def exchange(self) -> float:
+        return 2 * (self.ranks - 1) / self.ranks * self.gradient_bytes * 8 / (self.gbit * 1e9 * PAYLOAD)
+
+    @property
+    def exposed(self) -> float:
+        """Nothing leaves before the first bucket is full, and the last leaves when backward has ended."""
+        buckets = max(FEWEST_BUCKETS, self.gradient_bytes / BUCKET_BYTES)
+        return max(self.exchange / buckets, self.exchange - self.backward * (1 - 1 / buckets))
+
+    @property
+    def seconds(self) -> float:
+        return self.work + self.optimizer + self.exposed
+
+    def remedies(self, batch_seconds: float, half: bool) -> list[tuple[str, float]]:
+        """Changes that would pay, each with its speed-up, the best first."""
+        if self.seconds < WORTH_SAYING * (self.seconds - self.exposed):
+            return []
+        times = max(2, math.ceil(self.exchange / max(self.backward, 1e-6)))
+        larger = replace(self, work=self.work * times, backward=self.backward * times)
+        options = {
+            f"batch.seconds={batch_seconds * times:.0f}, if it fits and learns as well": larger.seconds
+            / times,
+            f"a link of {self.gbit * times:.3g} Gbit/s": replace(self, gbit=self.gbit * times).seconds,
+        }
+        if not half:
+            options["sync.mode=half"] = replace(self, gradient_bytes=self.gradient_bytes / 2).seconds
+        gains = sorted(
+            ((change, self.seconds / seconds) for change, seconds in options.items()), key=lambda p: -p[1]
+        )
+        return [(change, gain) for change, gain in gains if gain >= WORTH_SAYING]
+
+
+def describe(remedies: list[tuple[str, float]]) -> str:
+    return "; ".join(f"{gain:.1f} times the speed with {change}" for change, gain in remedies)
+
+
+def measure_gbit(world: World, gradient_bytes: float) -> float:
+    """The line rate that explains how long the ranks take to sum a piece of their gradient's size."""
+    values = torch.zeros(int(min(TRIAL_BYTES, max(2**20, gradient_bytes))) // 4, device=world.device)
+    for part in values[:1024], values:  # the first opens the connections
+        started = time.perf_counter()
+        dist.all_reduce(part)
+        part[0].item()
+    at_one_gbit = Step(0, 0, 0, values.nbytes, world.ranks, 1.0).exchange
+    return min(world.gather(at_one_gbit / (time.perf_counter() - started)))

@@ -1,0 +1,59 @@
+import json
+
+import numpy as np
+import pytest
+import soundfile
+from synthetic import RATE, SMALL, write_manifest
+
+from legato.distributed.link import Step
+from legato.recipes.files import flatten
+
+# wav2letter's streaming ConvNet on V100s: 8 clips of 4.81 s for each GPU, and machines of 8 at 32 Gbit/s.
+WAV2LETTER = "--step-ms 87 --backward-ms 56 --gradient-mb 460 --gbit 32"
+
+
+@pytest.fixture(scope="module")
+def utterances(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("utterances"), np.random.default_rng(0)
+    soundfile.write(folder / "talk.wav", random.normal(0, 0.1, 10 * RATE), RATE)
+    rows = [
+        {"audio_filepath": "talk.wav", "offset": n / 200, "duration": 4.81, "text": "do re"}
+        for n in range(512)
+    ]
+    return write_manifest(folder / "m.jsonl", rows)
+
+
+def test_wav2letters_second_machine_gains_nothing_and_the_remedies_are_named(utterances, cli):
+    command = (
+        f"plan conformer-ctc-tiny --train {utterances} --ranks 16 --machines 2 {WAV2LETTER} batch.seconds=616"
+    )
+    result = json.loads(cli(*command.split(), "--json").out)
+    speeds = {row["ranks"]: row["audio_per_second"] for row in result["growing"]}
+    assert speeds[2] == pytest.approx(2 * 442, rel=0.05)  # as its log of two GPUs shows
+    assert result["audio_per_second"] == speeds[16] < speeds[8]
+    assert (result["useful"], result["steps_per_epoch"]) == (pytest.approx(1), 4)
+    shown = cli(*command.split()).out
+    assert all(
+        words in shown for words in ("More machines gain nothing", "sync.mode=half", "batch.seconds=3080")
+    )
+
+
+def test_the_ring_carries_what_the_textbook_says():
+    assert Step(0, 0, 0, 460e6, 32, 32 / 0.95).exchange == pytest.approx(0.223, abs=0.001)
+    assert Step(1.0, 0.6, 0.1, 40e6, 8, 100).remedies(100, half=False) == []
+
+
+def test_a_short_measured_run_gives_a_forecast(store, cli):
+    words = [f"{key}={value}" for key, value in flatten(SMALL)]
+    result = json.loads(
+        cli("plan", "conformer-ctc-tiny", "--train", store.path, "--ranks", 2, *words, "--json").out
+    )
+    assert (result["steps"], result["measured_on"]) == (6, "CPU")
+    assert 0.5 < result["useful"] < result["balance"] <= 1
+    assert result["fixed"][0]["efficiency"] == pytest.approx(1)
+    assert result["seconds"] == pytest.approx(6 * 6 / result["audio_per_second"], rel=0.15)
+
+
+def test_ranks_that_machines_cannot_share_are_refused(store, cli):
+    result = cli("plan", "conformer-ctc", "--train", store.path, "--ranks", 3, "--machines", 2)
+    assert (result.code, "multiple of --machines" in result.err) == (2, True)
