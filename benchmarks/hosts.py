@@ -38,8 +38,8 @@ def limit(mbit: int) -> None:
         _ip(f"netns exec {name} tc qdisc replace dev wire root tbf rate {mbit}mbit burst 128kb latency 100ms")
 
 
-def run_on_both(words: list[str]) -> None:
-    """One rank on each host, each on a core of its own."""
+def run_on_both(words: list[str], together: bool = True) -> None:
+    """A process on each host, each on a core of its own. `{rank}` in a word becomes its number."""
     cores, ranks = sorted(os.sched_getaffinity(0)), []
     for rank, name in enumerate(NAMES):
         place = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
@@ -53,9 +53,10 @@ def run_on_both(words: list[str]) -> None:
             "-c",
             str(cores[rank % len(cores)]),
             sys.executable,
-            *words,
+            *(word.replace("{rank}", str(rank)) for word in words),
         ]
-        environment = os.environ | {key: str(value) for key, value in place.items()}
+        environment = os.environ | {key: str(value) for key, value in place.items() if together}
         ranks.append(subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL))
-    if any([rank.wait() for rank in ranks]):
+    statuses = [rank.wait() for rank in ranks]
+    if any(statuses):
         sys.exit(f"This failed: {' '.join(words)}")

@@ -9,7 +9,7 @@ from legato.distributed.link import Step
 from legato.recipes.files import flatten
 
 # wav2letter's streaming ConvNet on V100s: 8 clips of 4.81 s for each GPU, and machines of 8 at 32 Gbit/s.
-WAV2LETTER = "--step-ms 87 --backward-ms 56 --gradient-mb 460 --gbit 32"
+WAV2LETTER = "augment.speeds=[1] --step-ms 87 --backward-ms 56 --gradient-mb 460 --gbit 32"
 
 
 @pytest.fixture(scope="module")

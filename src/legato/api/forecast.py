@@ -224,7 +224,8 @@ def _advice(growing: list[dict[str, Any]], step: Step, batch: float, half: bool)
         lines.append(f"More {unit} gain nothing: {enough[unit]} would do as well as {asked[unit]}.")
     if asked["balance"] < 0.8:
         lines.append(
-            f"Ranks are idle for {1 - asked['balance']:.0%} of the work: each has too few clips. Raise batch.seconds."
+            f"Ranks are idle for {1 - asked['balance']:.0%} of the work: "
+            "each has too few clips. Raise batch.seconds."
         )
     return lines + [
         f"{gain:.1f} times the speed with {change}." for change, gain in step.remedies(batch, half)

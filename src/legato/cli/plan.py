@@ -61,15 +61,17 @@ def _print(result: dict[str, Any]) -> None:
     basis = (
         f"measured on this {result['measured_on']}" if result["measured_on"] else "from the given step time"
     )
-    print_rows(
-        {
-            "Run": f"{result['steps']:,} steps in {clock(result['seconds'])}; an epoch in {clock(result['epoch_seconds'])}",
-            "Speed": f"{result['audio_per_second']:,.0f} audio seconds per second ({basis})",
-            "Efficiency": f"{result['efficiency']:.2f}; the link ({result['gbit']:g} Gbit/s) takes {result['network']:.0%} of a step",
-            "Useful work": f"{result['useful']:.0%}: padding {result['padding']:.0%}, balance {result['balance']:.0%}",
-            "Memory": f"{result['memory_gb']:.2f} GB for the largest micro-batch",
-        }
-    )
+    shares = (f"{result[name]:.0%}" for name in ("network", "useful", "padding", "balance"))
+    network, useful, padding, balance = shares
+    run, epoch = clock(result["seconds"]), clock(result["epoch_seconds"])
+    rows = {
+        "Run": f"{result['steps']:,} steps in {run}; an epoch in {epoch}",
+        "Speed": f"{result['audio_per_second']:,.0f} audio seconds per second ({basis})",
+        "Efficiency": f"{result['efficiency']:.2f}; {result['gbit']:g} Gbit/s take {network} of a step",
+        "Useful work": f"{useful}: padding {padding}, balance {balance}",
+        "Memory": f"{result['memory_gb']:.2f} GB for the largest micro-batch",
+    }
+    print_rows(rows)
     titles = (
         f"Fixed batch of {result['batch_seconds']:g} s",
         f"{result['batch_seconds'] / result['ranks']:g} s for each rank",

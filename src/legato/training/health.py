@@ -37,7 +37,7 @@ def compare_weights(task: Task, world: World, step: int) -> None:
         ]:
             raise LegatoError(
                 f"At step {step}, rank {rank}'s weights differ from rank 0's: {listed(differing)}. "
-                "Either the task changes its weights itself, or the hardware is faulty. This step is not saved."
+                "Either the task changes its weights itself, or hardware is faulty. This step is not saved."
             )
 
 

@@ -1,0 +1,88 @@
+"""What long runs need: saves that hardly pause the loop, and host memory that stays flat."""
+
+import logging
+import os
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+import legato
+from benchmarks.common import announce, corpus, in_fresh_process, memory_mb, print_table, scratch
+from legato.trace.events import read_events
+
+WIDTH, LAYERS, SAVE_EVERY, SAVES = 2048, 24, 16, 3
+UPDATES, MARKS = 10_000, (1000, 4000, 7000, 9999)
+SPECK = {"width": 16, "blocks": 1, "heads": 1, "kernel": 3, "filters": 4}
+
+
+class Large(legato.Task):
+    """100M parameters, and little work for each, so that a save has nowhere to hide."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+
+    def forward(self, batch: legato.Batch) -> legato.Loss:
+        return legato.Loss(loss=self.layers(batch.audio[:, :WIDTH]).square().sum())
+
+
+def saving(out: Path) -> list[str]:
+    """The loop has one core and the writer the other. The first save also allocates, and is left out."""
+    logging.getLogger("legato").setLevel(logging.ERROR)
+    settings = {"train.steps": SAVE_EVERY * (SAVES + 2), "checkpoint": {"every": SAVE_EVERY, "keep": 1}}
+    legato.train(
+        task := Large(), corpus("an4/valid.jsonl"), out=out, settings=settings | {"precision": "fp32"}
+    )
+    events = read_events(out / "trace" / "rank-0.jsonl")
+    steps = [sum(span[1] for span in event["spans"]) for event in events if event["kind"] == "step"]
+    usual = statistics.median(steps[3 : SAVE_EVERY - 1])
+    lost = [sum(steps[n * SAVE_EVERY - 1 :][:SAVE_EVERY]) - usual * SAVE_EVERY for n in range(2, SAVES + 2)]
+    state = [weight.detach().clone() for weight in task.parameters() for _ in range(3)]  # with two moments
+    copies, times = [tensor.clone() for tensor in state], []
+    for _ in range(3):
+        started = time.perf_counter()
+        torch._foreach_copy_(copies, state)
+        times.append(time.perf_counter() - started)
+    copy, loss = statistics.median(times), statistics.median(lost)
+    return [
+        f"{usual:.2f}",
+        f"{copy:.2f}",
+        ", ".join(f"{seconds:.2f}" for seconds in lost),
+        f"{loss / copy:.1f}",
+    ]
+
+
+def growth(out: Path) -> list[str]:
+    from legato.training.monitor import Monitor
+
+    logging.getLogger("legato").setLevel(logging.ERROR)
+    sizes, observe = [], Monitor.observe
+
+    def measuring(monitor, outcome) -> None:
+        observe(monitor, outcome)
+        if outcome.step in MARKS:
+            sizes.append(f"{memory_mb('RssAnon'):,.0f}")
+
+    Monitor.observe = measuring
+    settings = {"model.encoder": SPECK, "batch.seconds": 3, "train.steps": UPDATES, "optimizer.name": "adamw"}
+    legato.train(
+        "conformer-ctc-tiny", corpus("an4/train.jsonl"), corpus("an4/valid.jsonl"), out=out, settings=settings
+    )
+    return sizes
+
+
+def main() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    announce("Endurance", "torch")
+    with scratch() as folder:
+        header = ["Step, s", "Copy of the state, s", "Lost by each save, s", "Median over the copy"]
+        print_table(header, [in_fresh_process(saving, folder / "saving")])
+        print_table(
+            [f"MB at update {mark:,}" for mark in MARKS], [in_fresh_process(growth, folder / "growth")]
+        )
+
+
+if __name__ == "__main__":
+    main()
