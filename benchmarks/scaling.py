@@ -1,4 +1,4 @@
-"""Two hosts of one core each, on a fast link and a slow one, beside two runs that have nothing to exchange."""
+"""Two hosts of one core each, on a fast link and a slow one, beside two independent runs."""
 
 import argparse
 import statistics

@@ -34,7 +34,8 @@ def test_wav2letters_second_machine_gains_nothing_and_the_remedies_are_named(utt
     assert (result["useful"], result["steps_per_epoch"]) == (pytest.approx(1), 4)
     shown = cli(*command.split()).out
     assert all(
-        words in shown for words in ("More machines gain nothing", "sync.mode=half", "batch.seconds=3080")
+        words in shown
+        for words in ("More machines gain nothing", "sync.mode=half", "sync.mode=local", "batch.seconds=3080")
     )
 
 

@@ -128,3 +128,17 @@ class Cramped(TwoTerms):
 
         with self.encoder.register_forward_hook(arm):
             return super().forward(batch)
+
+
+class Slope(legato.Task):
+    """One weight, which each rank pulls towards its own number, counted from 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(()))
+
+    def counts(self, sizes):
+        return {"loss": 2}
+
+    def forward(self, batch):
+        return legato.Loss(loss=(self.weight - _rank() - 1) ** 2)

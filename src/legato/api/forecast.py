@@ -169,6 +169,7 @@ class _Forecast:
             self._gradient,
             ranks,
             gbit,
+            self._recipe.sync.every if self._recipe.sync.mode == "local" else None,
         )
 
     def _predict(self, plan: Plan, ranks: int) -> tuple[Step, dict[str, Any]]:

@@ -32,6 +32,7 @@ from legato.task import Task
 from legato.trace.recorder import Recorder
 from legato.training.checkpoints import WEIGHTS, Checkpoints, checkpoint_path, load_weights
 from legato.training.history import History
+from legato.training.local import LocalUpdater
 from legato.training.logbook import Logbook
 from legato.training.loop import Intervals, Loop
 from legato.training.monitor import Monitor
@@ -116,17 +117,13 @@ def _run(setup: Setup, world: World) -> History:
     if world.device.type == "cpu" and precision.name != "fp32":
         bound_kernel_cache()
     with (
-        closing(
-            Updater(
-                task, setup.terms, recipe.optimizer, precision, world, recipe.seed, recipe.sync.mode == "half"
-            )
-        ) as updater,
+        closing(_updater(setup, world, precision)) as updater,
         closing(
             Checkpoints(folder.path / "checkpoints", folder.model, recipe.checkpoint.keep)
         ) as checkpoints,
     ):
         world.leader_first(lambda: checkpoints.set_aside_damaged() if world.leads else None)
-        history = checkpoints.restore(task, updater.state())
+        history = checkpoints.restore(task, updater.restore)
         world.require_same({"the step to resume from": history.step}, SAME_COMMAND)
         world.copy_from_leader(chain(task.parameters(), updater.buffers()))
         if world.leads:
@@ -136,6 +133,14 @@ def _run(setup: Setup, world: World) -> History:
         if steps:
             _loop(setup, world, steps, updater, checkpoints, history)
     return history
+
+
+def _updater(setup: Setup, world: World, precision: Precision) -> Updater:
+    recipe, sync = setup.recipe, setup.recipe.sync
+    common = setup.task, setup.terms, recipe.optimizer, precision, world, recipe.seed
+    if sync.mode == "local" and world.ranks > 1:
+        return LocalUpdater(*common, sync.every, sync.momentum)
+    return Updater(*common, half=sync.mode == "half")
 
 
 def _loop(

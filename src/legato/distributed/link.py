@@ -12,6 +12,7 @@ from legato.distributed.world import World
 
 PAYLOAD = 0.95  # of a link's bits; the rest are TCP's and Ethernet's headers
 WORTH_SAYING = 1.1  # the least speed-up
+USUAL_ROUND = 8  # updates
 TRIAL_BYTES = 2**24
 
 
@@ -25,6 +26,7 @@ class Step:
     gradient_bytes: float
     ranks: int
     gbit: float
+    every: int | None = None  # in local mode, the steps of a round, behind which the exchange hides
 
     @property
     def exchange(self) -> float:
@@ -33,6 +35,8 @@ class Step:
     @property
     def exposed(self) -> float:
         """Nothing leaves before the first bucket is full, and the last leaves when backward has ended."""
+        if self.every is not None:
+            return max(0.0, self.exchange / self.every - self.work - self.optimizer)
         buckets = max(FEWEST_BUCKETS, self.gradient_bytes / BUCKET_BYTES)
         return max(self.exchange / buckets, self.exchange - self.backward * (1 - 1 / buckets))
 
@@ -51,7 +55,10 @@ class Step:
             / times,
             f"a link of {self.gbit * times:.3g} Gbit/s": replace(self, gbit=self.gbit * times).seconds,
         }
-        if not half:
+        whole = replace(self, gradient_bytes=self.gradient_bytes * (1 + half))
+        every = max(USUAL_ROUND, math.ceil(whole.exchange / (self.work + self.optimizer)))
+        options[f"sync.mode=local sync.every={every}"] = replace(whole, every=every).seconds
+        if not half and self.every is None:
             options["sync.mode=half"] = replace(self, gradient_bytes=self.gradient_bytes / 2).seconds
         gains = sorted(
             ((change, self.seconds / seconds) for change, seconds in options.items()), key=lambda p: -p[1]

@@ -45,6 +45,12 @@ class World:
         dist.all_gather_object(values, value, self.host_group)
         return values
 
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value on the leader, and nothing on the others."""
+        values: list[Any] = [None] * self.ranks if self.leads else []
+        dist.gather_object(value, values or None, 0, self.host_group)
+        return values
+
     def copy_from_leader(self, tensors: Iterable[Tensor]) -> None:
         if self.ranks > 1:
             for tensor in tensors:

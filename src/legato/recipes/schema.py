@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 import yaml
 from pydantic import Field, SerializeAsAny, model_validator
 
+from legato.distributed.link import USUAL_ROUND
 from legato.models.conformer.ctc import ConformerCtcSettings
 from legato.models.conformer.transducer import ConformerTransducerSettings
 from legato.models.recognition import RecogniserSettings
@@ -84,7 +85,9 @@ class ValidSettings(Settings):
 
 
 class SyncSettings(Settings):
-    mode: Literal["exact", "half"] = Field("exact", description="half sends gradients in 16 bits")
+    mode: Literal["exact", "half", "local"] = "exact"
+    every: int = Field(USUAL_ROUND, ge=1, description="updates in a round of local mode")
+    momentum: float | None = Field(None, ge=0, lt=1, description="of local mode; null is 1 - 1/sqrt(ranks)")
     timeout: float = Field(300.0, ge=1, description="seconds for which a rank may be silent or stuck")
 
 

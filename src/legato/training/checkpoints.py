@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -98,18 +98,14 @@ class Checkpoints:
             return f"{path} is incomplete: {error}"
         return f"{path / changed[0]} has changed" if changed else None
 
-    def restore(self, module: nn.Module, state: Mapping[str, Tensor]) -> History:
-        """Load the newest checkpoint, if there is one, into the module and the live `state` tensors."""
+    def restore(self, module: nn.Module, take_state: Callable[[Mapping[str, Tensor]], None]) -> History:
+        """Load the newest checkpoint, if there is one, into the module and through `take_state`."""
         if not (steps := self.steps()):
             return History()
         path = self.path(steps[-1])
         history = History(**read_versioned(path / HEADER, "checkpoint", VERSION)["history"])
         load_weights(module, path / WEIGHTS)
-        saved = read_tensors(path / STATE)
-        for name, tensor in state.items():
-            # A run that moves to a GPU without bf16 has no loss scale yet.
-            if name in saved or not name.startswith("precision."):
-                tensor.copy_(saved[name])
+        take_state(read_tensors(path / STATE))
         return history
 
     def tidy(self, history: History) -> None:

@@ -23,9 +23,8 @@ from legato.training.monitor import Monitor
 from legato.training.schedule import ScheduleSettings
 from legato.training.scoring import Result, Scorer
 from legato.training.supply import Supply
-from legato.training.update import Outcome, Pending, Updater
+from legato.training.update import Awaited, Outcome, Updater
 
-LAG = 2  # updates that the host runs ahead of the outcomes it has read
 MOST_SKIPS = 30  # in a row; enough for fp16's scale to fall all the way
 MOST_INQUIRIES = 20  # into skipped updates; each costs as much as an update
 FIRST_CHECK = 20  # updates, after which unconnected parameters and ranks that drift apart show
@@ -60,7 +59,7 @@ class Loop:
     every: Intervals
     world: World
     gbit: float | None  # of the link, if there are several ranks
-    _pending: deque[Pending] = field(default_factory=deque)
+    _pending: deque[Awaited] = field(default_factory=deque)
     _asked_to_stop: bool = False  # this rank got a signal
     _stopping: bool = False  # all ranks know
     _skips: int = 0
@@ -110,7 +109,7 @@ class Loop:
         factor = self.schedule.factor(step * plan.seconds_per_step, last * plan.seconds_per_step)
         self._pending.append(self.updater(update, factor, self.recorder, self._asked_to_stop))
         self.recorder.enter(Cause.LOG)
-        while len(self._pending) > LAG:
+        while len(self._pending) > self.updater.lag:
             self._read()
         validate = self.scorer is not None and (step == last or self._validation_due(step))
         save = step % self.every.checkpoint == 0 or step == last
@@ -124,6 +123,9 @@ class Loop:
 
     @property
     def _first_check(self) -> int:
+        """In local mode a pause changes the weights, so a resumed run must make none of its own."""
+        if self.updater.mode == "local" and self.steps.start:
+            return 0
         return min(self.steps.start + FIRST_CHECK, self.steps.stop)
 
     @property
@@ -147,20 +149,25 @@ class Loop:
 
     def _pause(self, update: Update, validate: bool, save: bool) -> None:
         """Catch up with the device, then check, validate, log and save what is due."""
+        if self.world.ranks > 1:
+            self.recorder.enter(Cause.EXCHANGE)
+        self.updater.settle()
+        self.recorder.enter(Cause.LOG)
         while self._pending:
             self._read(write=len(self._pending) > 1)  # this step's row waits for its validation
         self._check_health(update)
+        state = self.updater.state_to_save() if validate or save or self._stopping else {}
         try:
             result = self._validate() if validate else None
         except Exception:
-            self._save()  # the training itself is sound
+            self._save(state)  # the training itself is sound
             self.checkpoints.wait()
             raise
         if result or self.history.step == self.steps.stop or self.history.step % self.every.log == 0:
             self.monitor.write_row(result)
         best = result is not None and self.history.model_step == self.history.step
         if save or best or self._stopping:
-            self._save()
+            self._save(state)
 
     def _check_health(self, update: Update) -> None:
         task, step = self.updater.task, self.history.step
@@ -173,23 +180,24 @@ class Loop:
 
     def _advise(self, micro_batches: int) -> None:
         """Say what would pay, from the link's speed and this rank's steps so far."""
-        if self.gbit is None or (steps := self.history.step - self.steps.start - 1) < 1:
+        steps = self.history.step - self.steps.start - 1
+        if self.gbit is None or self.updater.mode == "local" or steps < 1:
             return
         mean = {cause: self.recorder.totals[cause] / steps for cause in Cause}
         times = mean[Cause.FORWARD] + mean[Cause.BACKWARD], mean[Cause.BACKWARD] / max(1, micro_batches)
         step = link.Step(
             *times, mean[Cause.OPTIMIZER], self.updater.gradient_bytes, self.world.ranks, self.gbit
         )
-        if remedies := step.remedies(self.supply.plan.batch_seconds, self.updater.half):
+        if remedies := step.remedies(self.supply.plan.batch_seconds, self.updater.mode == "half"):
             log.warning(
                 f"The link between ranks ({self.gbit:.3g} Gbit/s) takes {step.exposed / step.seconds:.0%} of "
                 f"each step. Expect {link.describe(remedies)}."
             )
 
-    def _save(self) -> None:
+    def _save(self, state: dict[str, torch.Tensor]) -> None:
         if self.world.leads:
             self.recorder.enter(Cause.CHECKPOINT)
-            self.checkpoints.save(self.updater.task, self.updater.state(), self.history)
+            self.checkpoints.save(self.updater.task, state, self.history)
 
     def _validate(self) -> Result:
         assert self.scorer is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,12 +14,14 @@ from legato.batching.feed import Update
 from legato.distributed.exchange import Exchange
 from legato.distributed.world import World
 from legato.errors import LegatoError
+from legato.progress import log
 from legato.task import Batch, Phase, Task
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
 from legato.training.optimizers import Optimizer, OptimizerSettings
 from legato.training.precision import Precision
 
+LAG = 2  # updates that the host runs ahead of the outcomes it has read
 OUT_OF_MEMORY, STOP, FLAGS = 0, 1, 2  # positions in the notes; the loss terms follow the flags
 
 
@@ -34,6 +37,10 @@ class Outcome:
     skipped: bool
     out_of_memory: bool
     stop: bool
+
+
+class Awaited(Protocol):
+    def read(self) -> Outcome: ...
 
 
 class Pending:
@@ -52,7 +59,7 @@ class Pending:
         return Outcome(*self._known, named, norm, bool(skipped), bool(out_of_memory), bool(stop))
 
 
-class _Part:
+class Part:
     """A phase with its exchange and its optimizer."""
 
     def __init__(
@@ -84,8 +91,8 @@ class Updater:
         half: bool = False,
     ) -> None:
         self.task, self.precision, self._world, self._seed = task, precision, world, seed
-        self._parts = [_Part(phase, terms, settings, world.ranks, half) for phase in task.phases()]
-        self.half = half
+        self._parts = [Part(phase, terms, settings, world.ranks, half) for phase in task.phases()]
+        self.mode, self.lag = "half" if half else "exact", LAG
         self.gradient_bytes = sum(w.nbytes for part in self._parts for w in part.parameters) / (1 + half)
         self._names = [name for part in self._parts for name in part.terms]
         if len(set(self._names)) < len(self._names):
@@ -117,6 +124,21 @@ class Updater:
             }
         return state
 
+    def settle(self) -> None:
+        """Afterwards all ranks have the same weights, and every outcome can be read. Here they always do."""
+
+    def state_to_save(self) -> dict[str, Tensor]:
+        """Every rank calls this, and the leader's result is saved."""
+        return self.state()
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        if "outer.ranks" in saved:
+            log.warning("The checkpoint is from local mode. The run goes on with its first rank's optimizer.")
+        for name, tensor in self.state().items():
+            # A run that moves to a GPU without bf16 has no loss scale yet.
+            if name in saved or not name.startswith("precision."):
+                tensor.copy_(saved[name])
+
     def buffers(self) -> list[Tensor]:
         """Those that training may change, such as running statistics."""
         return [self.task.get_buffer(name) for name in self._buffers]
@@ -125,7 +147,7 @@ class Updater:
         for part in self._parts:
             part.exchange.close()
 
-    def __call__(self, update: Update, factor: float, recorder: Recorder, stop: bool = False) -> Pending:
+    def __call__(self, update: Update, factor: float, recorder: Recorder, stop: bool = False) -> Awaited:
         """Train on `update` at `factor` times the peak rate. `stop` asks every rank to end the run."""
         recorder.enter(Cause.FORWARD)
         self._seed_dropout(update.step)
@@ -162,8 +184,9 @@ class Updater:
             torch.cuda.manual_seed(seed)
 
     def _accumulate(
-        self, part: _Part, update: Update, counts: Mapping[str, float], recorder: Recorder
-    ) -> None:
+        self, part: Part, update: Update, counts: Mapping[str, float], recorder: Recorder
+    ) -> bool:
+        """False if this rank ran out of memory."""
         # Other phases' parameters may be in the graph, and must get no gradient from this one.
         inputs = part.parameters if len(self._parts) > 1 else None
         try:
@@ -182,8 +205,10 @@ class Updater:
             if not _out_of_memory(error):
                 raise
             part.exchange.notes[OUT_OF_MEMORY].fill_(1)
+            return False
+        return True
 
-    def _terms(self, part: _Part, batch: Batch, counts: Mapping[str, float]) -> Tensor:
+    def _terms(self, part: Part, batch: Batch, counts: Mapping[str, float]) -> Tensor:
         """This batch's share of each of the update's mean loss terms."""
         with self.precision.autocast():
             loss = self.task(replace(batch, phase=part.name))
@@ -204,7 +229,7 @@ class Updater:
         dtype = part.exchange.notes.dtype
         return torch.stack([loss[name].to(dtype) / float(counts[name] or 1) for name in part.terms])
 
-    def _step(self, part: _Part, factor: float, trouble: Tensor) -> tuple[Tensor, Tensor]:
+    def _step(self, part: Part, factor: float, trouble: Tensor) -> tuple[Tensor, Tensor]:
         notes, scale = part.exchange.notes, self.precision.scale
         norm = torch.stack(torch._foreach_norm(part.exchange.gradients)).norm().float() / scale
         self._halted |= notes[OUT_OF_MEMORY] > 0
@@ -214,13 +239,16 @@ class Updater:
         part.optimizer.step(factor, divisor, trouble.float())
         return norm, trouble
 
-    def _report(self, update: Update, factor: float, norm: Tensor, trouble: Tensor) -> Pending:
+    def _report(self, update: Update, factor: float, norm: Tensor, trouble: Tensor) -> Awaited:
         notes = [part.exchange.notes for part in self._parts]
         flags = torch.stack([note[:FLAGS] for note in notes]).sum(0)
         numbers = torch.cat([norm[None], trouble[None].float(), flags, *(note[FLAGS:] for note in notes)])
         audio = float(update.sizes.samples.sum()) / self.task.sample_rate
         rate = factor * self._parts[0].optimizer.settings.rate
-        return Pending(update.step + 1, audio, rate, self._names, numbers)
+        return self._deliver((update.step + 1, audio, rate), numbers)
+
+    def _deliver(self, known: tuple[int, float, float], numbers: Tensor) -> Awaited:
+        return Pending(*known, self._names, numbers)
 
 
 def _out_of_memory(error: Exception) -> bool:

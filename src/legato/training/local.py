@@ -1,0 +1,180 @@
+"""`sync.mode: local`: each rank trains alone for a round of updates, and the ranks average their progress.
+
+The average goes through an outer step with Nesterov momentum, as in BMUF and DiLoCo. It travels during the
+next round, so a rank always works on the shared weights plus its own progress that they still lack.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from legato.batching.feed import Update
+from legato.distributed.world import World
+from legato.errors import LegatoError
+from legato.progress import log
+from legato.task import Batch, Padded, Task
+from legato.trace.events import Cause
+from legato.trace.recorder import Recorder
+from legato.training.optimizers import OptimizerSettings
+from legato.training.precision import Precision
+from legato.training.update import OUT_OF_MEMORY, STOP, Awaited, Outcome, Part, Pending, Updater
+
+VELOCITY, RANKS = "outer.velocity", "outer.ranks"
+
+
+@dataclass
+class _Travelling:
+    """An update's outcome, which rides with its round's average and so is the same on every rank."""
+
+    known: tuple[int, float, float]
+    numbers: Tensor
+    landed: Pending | None = None
+
+    def read(self) -> Outcome:
+        assert self.landed is not None
+        return self.landed.read()
+
+
+class LocalUpdater(Updater):
+    def __init__(
+        self,
+        task: Task,
+        terms: list[str],
+        settings: OptimizerSettings,
+        precision: Precision,
+        world: World,
+        seed: int,
+        every: int,
+        momentum: float | None,
+    ) -> None:
+        super().__init__(task, terms, settings, precision, World(world.device, world.rank), seed)
+        self.mode, self.lag, self._everyone, self._every = "local", 2 * every, world, every
+        # Optimizers that normalise their steps move along the gradient as the root of their batch's size.
+        self._momentum = 1 - world.ranks**-0.5 if momentum is None else momentum
+        self._weights = [weight.detach() for part in self._parts for weight in part.parameters]
+        self._velocity = torch.zeros_like(self._flat())
+        self._shared = self._start = self._velocity[:0]  # set by the first update, once weights are restored
+        self._round: list[_Travelling] = []
+        self._in_flight: tuple[Any, Tensor, list[_Travelling]] | None = None
+        self._pieces = 1  # of each micro-batch, since this rank ran out of memory
+
+    def __call__(self, update: Update, factor: float, recorder: Recorder, stop: bool = False) -> Awaited:
+        if not len(self._shared):
+            self._shared, self._start = self._flat(), self._flat()
+        outcome = super().__call__(update, factor, recorder, stop)
+        if (update.step + 1) % self._every == 0:
+            recorder.enter(Cause.EXCHANGE)
+            self._end_round()
+        return outcome
+
+    def settle(self) -> None:
+        if self._round:
+            self._end_round()
+        self._land()
+        self._set(self._shared.clone())
+
+    def _end_round(self) -> None:
+        progress = self._flat() - self._start
+        self._land()
+        self._set(self._shared + progress)
+        parcel = torch.cat([progress, *(outcome.numbers for outcome in self._round)]) / self._everyone.ranks
+        self._in_flight, self._round = (dist.all_reduce(parcel, async_op=True), parcel, self._round), []
+
+    def _land(self) -> None:
+        if self._in_flight is None:
+            return
+        (work, parcel, outcomes), self._in_flight = self._in_flight, None
+        work.wait()
+        mean, *numbers = parcel.split([len(self._shared), *(len(outcome.numbers) for outcome in outcomes)])
+        self._velocity.mul_(self._momentum).add_(mean)
+        self._shared.add_(mean).add_(self._velocity, alpha=self._momentum)
+        for outcome, averaged in zip(outcomes, numbers, strict=True):
+            outcome.landed = Pending(*outcome.known, self._names, averaged.clone())
+
+    def _flat(self) -> Tensor:
+        return torch.cat([weight.reshape(-1) for weight in self._weights])
+
+    def _set(self, flat: Tensor) -> None:
+        parts = flat.split([weight.numel() for weight in self._weights])
+        torch._foreach_copy_(
+            self._weights, [part.view(w.shape) for part, w in zip(parts, self._weights, strict=True)]
+        )
+        self._start = flat
+
+    def _deliver(self, known: tuple[int, float, float], numbers: Tensor) -> Awaited:
+        self._round.append(_Travelling(known, numbers))
+        return self._round[-1]
+
+    def _accumulate(
+        self, part: Part, update: Update, counts: Mapping[str, float], recorder: Recorder
+    ) -> bool:
+        """Alone, a rank can redo its share at once when it runs out of memory."""
+        own, notes = (
+            {name: count / self._everyone.ranks for name, count in counts.items()},
+            part.exchange.notes,
+        )
+        while not super()._accumulate(part, _in_pieces(update, self._pieces), own, recorder):
+            if self._pieces >= max(len(batch) for batch in update):
+                raise LegatoError(
+                    f"Rank {self._everyone.rank} ran out of memory at step {update.step + 1}, even with one "
+                    "clip at a time. Free the device, or set long clips aside with model.limits.seconds."
+                )
+            self._pieces *= 2
+            log.error(
+                f"Rank {self._everyone.rank} ran out of memory, and goes on with batches half the size."
+            )
+            self.task.zero_grad()
+            notes[STOP + 1 :].zero_()
+            notes[OUT_OF_MEMORY].zero_()
+        return True
+
+    def state_to_save(self) -> dict[str, Tensor]:
+        """The leader's state has its usual names, so the checkpoint also resumes in the other modes."""
+        own = {} if self._everyone.leads else {name: tensor.cpu() for name, tensor in self.state().items()}
+        others = self._everyone.collect(own)
+        theirs = {
+            f"rank-{rank}.{name}": tensor
+            for rank, state in enumerate(others)
+            for name, tensor in state.items()
+        }
+        return self.state() | theirs | {VELOCITY: self._velocity, RANKS: torch.tensor(self._everyone.ranks)}
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        prefix = f"rank-{self._everyone.rank}."
+        own = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
+        if RANKS in saved and int(saved[RANKS]) != self._everyone.ranks:
+            log.warning(
+                f"The checkpoint is from {int(saved[RANKS])} ranks in local mode. On {self._everyone.ranks} the "
+                "run goes on with the same clips, but not exactly as it would have."
+            )
+        super().restore({name: tensor for name, tensor in (dict(saved) | own).items() if name != RANKS})
+        if VELOCITY in saved:
+            self._velocity.copy_(saved[VELOCITY])
+
+
+def _in_pieces(update: Update, pieces: int) -> Update:
+    if pieces == 1:
+        return update
+    sizes = [(batch, -(-len(batch) // pieces)) for batch in update]
+    cuts = [
+        partial(_rows, batch, slice(n, n + size)) for batch, size in sizes for n in range(0, len(batch), size)
+    ]
+    return replace(update, finishers=cuts)
+
+
+def _rows(batch: Batch, rows: slice) -> Batch:
+    def cut(padded: Padded) -> Padded:
+        lengths = padded.host_lengths[rows]
+        return Padded(padded.values[rows, : int(lengths.max())], padded.lengths[rows], lengths)
+
+    audio = cut(Padded(batch.audio, batch.lengths, batch.host_lengths))
+    columns = {name: cut(column) for name, column in batch.columns.items()}
+    listed = batch.clips[rows], batch.ids[rows], batch.texts[rows]
+    return Batch(
+        batch.step, *listed, audio.values, audio.lengths, audio.host_lengths, batch.keys[rows], columns
+    )

@@ -1,0 +1,79 @@
+"""`sync.mode: local`."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from synthetic import last_weights, read_lines
+from toys import Cramped, Slope, Troubled, TwoTerms
+
+import legato
+
+LOCAL = {"sync.mode": "local", "sync.every": 3, "batch.seconds": 12, "precision": "fp32", "log.every": 1}
+PLAIN = {
+    "optimizer": {"name": "sgd", "rate": 0.1, "clip": None},
+    "schedule": {"name": "constant", "warmup": 0},
+}
+
+
+def test_rounds_follow_the_formula_one_round_late(store, tmp_path):
+    shared, velocity, weights, travelling = 0.0, 0.0, [0.0, 0.0], None
+
+    def land(mean):
+        nonlocal shared, velocity
+        velocity = 0.5 * velocity + mean
+        shared += mean + 0.5 * velocity
+
+    for steps in 3, 3, 2:
+        progress = [(rank + 1 - weight) * (1 - 0.8**steps) for rank, weight in enumerate(weights)]
+        if travelling is not None:
+            land(travelling)
+        weights, travelling = [shared + own for own in progress], sum(progress) / 2
+    land(travelling)
+    settings = LOCAL | PLAIN | {"train.steps": 8, "sync.momentum": 0.5}
+    legato.train(task := Slope(), store, out=tmp_path, settings=settings, ranks=2)
+    assert task.weight.item() == pytest.approx(shared, rel=1e-5)
+    assert [row["step"] for row in read_lines(tmp_path / "metrics.jsonl")] == list(range(1, 9))
+
+
+def test_it_resumes_exactly_and_on_other_ranks_with_a_warning(store, held_out, tmp_path, capfd):
+    def run(name, steps, ranks=2):
+        settings = LOCAL | {"schedule": PLAIN["schedule"], "checkpoint.every": 4, "valid.every": 4}
+        legato.train(
+            TwoTerms(),
+            store,
+            held_out,
+            out=tmp_path / name,
+            settings=settings | {"train.steps": steps},
+            ranks=ranks,
+        )
+
+    for name, steps in ("whole", 12), ("broken", 4), ("broken", 12):
+        run(name, steps)
+    torch.testing.assert_close(
+        last_weights(tmp_path / "broken"), last_weights(tmp_path / "whole"), rtol=0, atol=0
+    )
+    state = load_file(tmp_path / "whole/checkpoints/step-00000012/state.safetensors")
+    assert state["outer.velocity"].any()
+    assert not torch.equal(state["optimizer.main.0.mean.0"], state["rank-1.optimizer.main.0.mean.0"])
+    run("whole", 14, ranks=3)
+    assert "from 2 ranks in local mode" in capfd.readouterr().err
+
+
+def test_a_rank_out_of_memory_redoes_its_share_alone(store, tmp_path):
+    for name, task in ("roomy", TwoTerms()), ("cramped", Cramped(1, rank=1)):
+        legato.train(
+            task,
+            store,
+            out=tmp_path / name,
+            settings=LOCAL | PLAIN | {"train.steps": 6, "optimizer.rate": 1e-3},
+            ranks=2,
+        )
+    torch.testing.assert_close(last_weights(tmp_path / "cramped"), last_weights(tmp_path / "roomy"))
+
+
+def test_a_non_finite_loss_on_one_rank_spoils_no_other(store, tmp_path):
+    task = Troubled([2], "nan", rank=1)
+    assert (
+        legato.train(task, store, out=tmp_path, settings=LOCAL | {"train.steps": 9}, ranks=2)["skipped"] == 1
+    )
+    assert all(weight.isfinite().all() for weight in task.parameters())
