@@ -4,6 +4,7 @@ import logging
 import os
 import statistics
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ import legato
 from benchmarks.common import announce, corpus, in_fresh_process, memory_mb, print_table, scratch
 from legato.trace.events import read_events
 
-WIDTH, LAYERS, SAVE_EVERY, SAVES = 2048, 24, 16, 3
+WIDTH, LAYERS, SAVE_EVERY, SAVES, CALM = 2048, 24, 20, 5, 8
 UPDATES, MARKS = 10_000, (1000, 4000, 7000, 9999)
 SPECK = {"width": 16, "blocks": 1, "heads": 1, "kernel": 3, "filters": 4}
 
@@ -37,8 +38,11 @@ def saving(out: Path) -> list[str]:
     )
     events = read_events(out / "trace" / "rank-0.jsonl")
     steps = [sum(span[1] for span in event["spans"]) for event in events if event["kind"] == "step"]
-    usual = statistics.median(steps[3 : SAVE_EVERY - 1])
-    lost = [sum(steps[n * SAVE_EVERY - 1 :][:SAVE_EVERY]) - usual * SAVE_EVERY for n in range(2, SAVES + 2)]
+    # The machine's speed drifts, so each save is held against the calm steps on both sides of it.
+    windows = [steps[n * SAVE_EVERY - 1 :][:SAVE_EVERY] for n in range(1, SAVES + 2)]
+    calm = [statistics.mean(one[-CALM:] + other[-CALM:]) for one, other in pairwise(windows)]
+    lost = [sum(window) - step * SAVE_EVERY for window, step in zip(windows[1:], calm, strict=True)]
+    usual = statistics.median(calm)
     state = [weight.detach().clone() for weight in task.parameters() for _ in range(3)]  # with two moments
     copies, times = [tensor.clone() for tensor in state], []
     for _ in range(3):

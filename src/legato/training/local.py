@@ -149,8 +149,8 @@ class LocalUpdater(Updater):
         own = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
         if RANKS in saved and int(saved[RANKS]) != self._everyone.ranks:
             log.warning(
-                f"The checkpoint is from {int(saved[RANKS])} ranks in local mode. On {self._everyone.ranks} the "
-                "run goes on with the same clips, but not exactly as it would have."
+                f"The checkpoint is from {int(saved[RANKS])} ranks in local mode. "
+                f"On {self._everyone.ranks} the run goes on with the same clips, but not exactly as before."
             )
         super().restore({name: tensor for name, tensor in (dict(saved) | own).items() if name != RANKS})
         if VELOCITY in saved:
