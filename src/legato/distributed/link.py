@@ -12,7 +12,7 @@ from legato.distributed.world import World
 
 PAYLOAD = 0.95  # of a link's bits; the rest are TCP's and Ethernet's headers
 WORTH_SAYING = 1.1  # the least speed-up
-USUAL_ROUND = 8  # updates
+USUAL_ROUND = 4  # updates; longer rounds hide a slower link, and learn less from each clip
 TRIAL_BYTES = 2**24
 
 
