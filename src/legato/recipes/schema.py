@@ -87,7 +87,7 @@ class ValidSettings(Settings):
 class SyncSettings(Settings):
     mode: Literal["exact", "half", "local"] = "exact"
     every: int = Field(USUAL_ROUND, ge=1, description="updates in a round of local mode")
-    momentum: float | None = Field(None, ge=0, lt=1, description="of local mode; null is 1 - 1/sqrt(ranks)")
+    momentum: float = Field(0.25, ge=0, lt=1, description="of local mode; a late average bears little")
     timeout: float = Field(300.0, ge=1, description="seconds for which a rank may be silent or stuck")
 
 

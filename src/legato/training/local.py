@@ -50,12 +50,11 @@ class LocalUpdater(Updater):
         world: World,
         seed: int,
         every: int,
-        momentum: float | None,
+        momentum: float,
     ) -> None:
         super().__init__(task, terms, settings, precision, World(world.device, world.rank), seed)
         self.mode, self.lag, self._everyone, self._every = "local", 2 * every, world, every
-        # Optimizers that normalise their steps move along the gradient as the root of their batch's size.
-        self._momentum = 1 - world.ranks**-0.5 if momentum is None else momentum
+        self._momentum = momentum
         self._weights = [weight.detach() for part in self._parts for weight in part.parameters]
         self._velocity = torch.zeros_like(self._flat())
         self._shared = self._start = self._velocity[:0]  # set by the first update, once weights are restored
