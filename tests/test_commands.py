@@ -147,3 +147,12 @@ def test_the_demo_runs_on_voices_it_never_trains_on(tmp_path, monkeypatch, cli):
     for key in "speaker", "text":
         assert not {row[key] for row in train} & {row[key] for row in test}
     assert sum(path.stat().st_size for path in demo.CORPUS.iterdir()) < 3e6
+
+
+def test_the_reading_options_reach_the_reader(manifest, tmp_path, cli):
+    (tmp_path / "m.csv").write_bytes("a,b\nclip0.wav,да\n".encode("cp1251"))
+    options = "--column", "audio=a", "--column", "text=b", "--encoding", "cp1251", "--format", "table"
+    result = cli("inspect", tmp_path / "m.csv", "--rows", *options, "--audio-root", manifest.parent)
+    assert json.loads(result.out)["text"] == "да"
+    for command in "pack", "inspect", "train", "plan", "evaluate":
+        assert "--allow-commands" in cli(command, "--help").out

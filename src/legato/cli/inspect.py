@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from legato.cli import reading
 from legato.cli.output import SOURCE_HELP, AsJson, print_json
+from legato.cli.reading import MakeCorpus, reads_corpora
 from legato.corpus.source import Corpus
 from legato.errors import LegatoError
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from legato.store.reader import Store
 
 
+@reads_corpora
 def inspect(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)],
     overrides: Annotated[
@@ -27,17 +28,13 @@ def inspect(
     ] = None,
     rows: Annotated[bool, typer.Option("--rows", help="Print a JSON line for each clip.")] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Read all of a store, to find damage.")] = False,
-    format: reading.Format = None,
-    audio_root: reading.AudioRoot = None,
-    columns: reading.Columns = None,
-    encoding: reading.Encoding = None,
-    allow_commands: reading.AllowCommands = False,
     as_json: AsJson = False,
+    *,
+    corpus: MakeCorpus,
 ) -> None:
     """Show a corpus's lengths, alphabet, speakers and problems."""
     from legato.store.packing import open_source
 
-    corpus = reading.corpus_maker(format, audio_root, columns, encoding, allow_commands)
     loaded, rate = _recipe(recipe, overrides or [])
     store = open_source(corpus(source), rate)
     if verify:

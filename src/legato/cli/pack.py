@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from legato.cli import reading
 from legato.cli.output import AsJson, print_json
+from legato.cli.reading import MakeCorpus, reads_corpora
 from legato.cluster import place
 from legato.errors import LegatoError
 
 
+@reads_corpora
 def pack(
     sources: Annotated[
         list[str], typer.Argument(metavar="SOURCE...", help="Manifests, folders or archives.")
@@ -23,12 +24,9 @@ def pack(
     storage: Annotated[
         str, typer.Option(metavar="KIND", help="pcm; flac, at about half the size; or index, with no audio.")
     ] = "pcm",
-    format: reading.Format = None,
-    audio_root: reading.AudioRoot = None,
-    columns: reading.Columns = None,
-    encoding: reading.Encoding = None,
-    allow_commands: reading.AllowCommands = False,
     as_json: AsJson = False,
+    *,
+    corpus: MakeCorpus,
 ) -> None:
     """Decode, resample and check every clip, once. The same command again goes on."""
     from legato.progress import amount, plural
@@ -41,7 +39,6 @@ def pack(
         from legato.recipes.loading import load_recipe
 
         sample_rate = model_of(load_recipe(recipe)).features.sample_rate
-    corpus = reading.corpus_maker(format, audio_root, columns, encoding, allow_commands)
     rate = packing.DEFAULT_RATE if sample_rate is None else sample_rate
     store = packing.pack(list(map(corpus, sources)), out, rate, storage=storage)
     if place().rank:

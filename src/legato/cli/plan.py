@@ -4,10 +4,11 @@ from typing import Annotated, Any
 
 import typer
 
-from legato.cli import reading
 from legato.cli.output import SOURCE_HELP, AsJson, print_json, print_rows
+from legato.cli.reading import MakeCorpus, reads_corpora
 
 
+@reads_corpora
 def plan(
     recipe: Annotated[
         str, typer.Argument(metavar="RECIPE", help="A name from `legato recipes`, or a YAML file.")
@@ -33,19 +34,15 @@ def plan(
         float | None,
         typer.Option(metavar="MB", min=0, help="Of another model than the recipe's, in float32."),
     ] = None,
-    format: reading.Format = None,
-    audio_root: reading.AudioRoot = None,
-    columns: reading.Columns = None,
-    encoding: reading.Encoding = None,
-    allow_commands: reading.AllowCommands = False,
     as_json: AsJson = False,
+    *,
+    corpus: MakeCorpus,
 ) -> None:
     """Predict how long a run will take, and whether more GPUs will help."""
     from legato.api.forecast import Cluster, Given, forecast
     from legato.recipes.files import parse_overrides
     from legato.recipes.loading import load_recipe
 
-    corpus = reading.corpus_maker(format, audio_root, columns, encoding, allow_commands)
     cluster, given = Cluster(ranks, machines, gbit, local_gbit), Given(step_ms, backward_ms, gradient_mb)
     loaded = load_recipe(recipe, parse_overrides(overrides or []))
     result = forecast(loaded, list(map(corpus, train)), cluster, given)

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from legato.cli import reading
 from legato.cli.output import SOURCE_HELP, AsJson, print_json, print_rows
+from legato.cli.reading import MakeCorpus, reads_corpora
 from legato.cluster import place
 
 
+@reads_corpora
 def train(
     recipe: Annotated[
         str, typer.Argument(metavar="RECIPE", help="A name from `legato recipes`, or a YAML file.")
@@ -28,18 +29,14 @@ def train(
     init: Annotated[
         Path | None, typer.Option(metavar="MODEL", help="Start from its weights and tokenizer.")
     ] = None,
-    format: reading.Format = None,
-    audio_root: reading.AudioRoot = None,
-    columns: reading.Columns = None,
-    encoding: reading.Encoding = None,
-    allow_commands: reading.AllowCommands = False,
     as_json: AsJson = False,
+    *,
+    corpus: MakeCorpus,
 ) -> None:
     """Train a model. The same command again resumes."""
     from legato.recipes.files import parse_overrides
 
     settings = parse_overrides(overrides or [])
-    corpus = reading.corpus_maker(format, audio_root, columns, encoding, allow_commands)
     from legato.api.train import train as run
 
     held_out = None if valid is None else corpus(valid)
