@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from synthetic import SMALL, last_weights, read_lines, snapshot
-from toys import Cramped, Troubled, TwoTerms
+from toys import Cramped, Troubled, TwoTerms, Unlike
 
 import legato
 from legato import LegatoError
@@ -104,6 +104,7 @@ def test_a_lowered_budget_outlives_the_process(store, tmp_path, logged):
 def test_a_clip_that_never_fits_ends_the_run_with_a_message(store, tmp_path):
     with pytest.raises(LegatoError, match="at step 3, even with one clip"):
         legato.train(Cramped(0), store, out=tmp_path, settings=SETTINGS)
+    assert (tmp_path / "checkpoints" / "step-00000002").is_dir()
 
 
 def test_the_budget_follows_what_the_costliest_batch_really_takes(store, tmp_path, monkeypatch):
@@ -154,6 +155,22 @@ def test_a_skipped_update_names_its_clip_and_a_lasting_fault_its_layer(store, tm
         legato.train(
             Allergic([clip.id for clip in store]), store, out=tmp_path / "all", settings={"train.steps": 40}
         )
+    torch.testing.assert_close(last_weights(tmp_path / "all"), TwoTerms().state_dict(), rtol=0, atol=0)
+
+
+def test_rounding_among_ranks_is_mended_and_a_failed_validation_saves_first(store, held_out, tmp_path, capfd):
+    settings = SETTINGS | {"valid.every": 5}
+    with pytest.raises(LegatoError, match="Validation ran out of memory at step 5"):
+        legato.train(Unlike(), store, held_out, out=tmp_path, settings=settings, ranks=2)
+    assert "round differently" in capfd.readouterr().err
+    assert (tmp_path / "checkpoints" / "step-00000005").is_dir()
+
+
+def test_more_steps_on_a_finished_run_have_a_live_rate(store, tmp_path):
+    for steps in 8, 16:
+        legato.train(TwoTerms(), store, out=tmp_path, settings=SETTINGS | {"train.steps": steps})
+    rates = [row["learning_rate"] for row in read_lines(tmp_path / "metrics.jsonl")]
+    assert rates[8] > 20 * rates[7]
 
 
 @pytest.mark.parametrize(

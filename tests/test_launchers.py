@@ -102,6 +102,12 @@ def test_a_place_is_read_from_slurms_variables(monkeypatch):
     assert cluster.address(cluster.place()) == "tcp://r1gpu07:20007"
 
 
+def test_a_shell_in_an_allocation_is_one_process(monkeypatch):
+    for name, value in {"PROCID": 0, "NTASKS": 8, "STEP_ID": 4294967290}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert cluster.place() == cluster.Place()
+
+
 def test_mpirun_on_several_machines_needs_an_address(monkeypatch):
     monkeypatch.setattr(os, "environ", variables("mpirun", 0) | {"OMPI_COMM_WORLD_SIZE": "4"})
     with pytest.raises(LegatoError, match="-x MASTER_ADDR"):

@@ -37,7 +37,7 @@ def test_rounds_follow_the_formula_one_round_late(store, tmp_path):
 
 def test_it_resumes_exactly_and_on_other_ranks_with_a_warning(store, held_out, tmp_path, capfd):
     def run(name, steps, ranks=2):
-        settings = LOCAL | {"schedule": PLAIN["schedule"], "checkpoint.every": 4, "valid.every": 4}
+        settings = LOCAL | {"schedule": PLAIN["schedule"], "checkpoint.every": 8, "valid.every": 8}
         legato.train(
             TwoTerms(),
             store,
@@ -47,16 +47,23 @@ def test_it_resumes_exactly_and_on_other_ranks_with_a_warning(store, held_out, t
             ranks=ranks,
         )
 
-    for name, steps in ("whole", 12), ("broken", 4), ("broken", 12):
+    for name, steps in ("whole", 24), ("broken", 8), ("broken", 24):
         run(name, steps)
     torch.testing.assert_close(
         last_weights(tmp_path / "broken"), last_weights(tmp_path / "whole"), rtol=0, atol=0
     )
-    state = load_file(tmp_path / "whole/checkpoints/step-00000012/state.safetensors")
+    state = load_file(tmp_path / "whole/checkpoints/step-00000024/state.safetensors")
     assert state["outer.velocity"].any()
     assert not torch.equal(state["optimizer.main.0.mean.0"], state["rank-1.optimizer.main.0.mean.0"])
-    run("whole", 14, ranks=3)
+    run("whole", 26, ranks=3)
     assert "from 2 ranks in local mode" in capfd.readouterr().err
+
+
+def test_a_signal_does_not_wait_for_long_rounds(store, tmp_path):
+    settings = LOCAL | {"sync.every": 50, "train.steps": 200}
+    with pytest.raises(KeyboardInterrupt):
+        legato.train(TwoTerms(stop_at=2), store, out=tmp_path, settings=settings, ranks=2)
+    assert (tmp_path / "checkpoints" / "step-00000008").is_dir()
 
 
 def test_a_rank_out_of_memory_redoes_its_share_alone(store, tmp_path):

@@ -130,6 +130,16 @@ class Cramped(TwoTerms):
             return super().forward(batch)
 
 
+class Unlike(TwoTerms):
+    """Rank 1 rounds otherwise, and has too little memory to validate."""
+
+    def forward(self, batch):
+        if _rank() == 1 and not self.training:
+            raise torch.OutOfMemoryError("injected")
+        self.decoder.bias.data *= 1 + 1e-6 * _rank()
+        return super().forward(batch)
+
+
 class Slope(legato.Task):
     """One weight, which each rank pulls towards its own number, counted from 1."""
 

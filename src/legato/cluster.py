@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from legato.errors import LegatoError
 
 DEFAULT_PORT = 29_500
+INTERACTIVE_STEP = 0xFFFFFFFA
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,16 @@ def place() -> Place:
     # A batch script sees the job's task count too, though it is a single process.
     in_step = "SLURM_STEP_NUM_TASKS" in os.environ or os.environ.get("ENVIRONMENT") != "BATCH"
     ranks = _number("SLURM_STEP_NUM_TASKS", _number("SLURM_NTASKS", 1))
-    if in_step and "SLURM_PROCID" in os.environ and ranks > 1:
+    if in_step and "SLURM_PROCID" in os.environ and ranks > 1 and not _in_slurms_shell():
         return Place(
             _number("SLURM_PROCID"), ranks, _number("SLURM_LOCALID"), _slurm_tasks_here() or ranks, "srun"
         )
     return Place()
+
+
+def _in_slurms_shell() -> bool:
+    """The shell of `salloc` or `srun --pty` looks like task 0, and the other tasks will never come."""
+    return _number("SLURM_STEP_ID") == INTERACTIVE_STEP or ("SLURM_PTY_PORT" in os.environ and os.isatty(0))
 
 
 def address(where: Place) -> str:

@@ -20,15 +20,16 @@ from legato.training.precision import Name, Precision, choose_precision
 CPU_BYTES = 1e9  # a CPU gains nothing from larger micro-batches
 GPU_SHARE = 0.7  # of the memory that the weights leave; the rest is for the allocator's slack
 STATE_COPIES = 4  # of the weights: two of the gradient, and two moments
+LOCAL_COPIES = 7  # more in local mode: three that stay, and four around an average
 MOST_SECONDS_PER_RANK = 1600.0
 FEWEST_STEPS_PER_EPOCH = 20
 
 
-def memory_budget(task: Task, world: World) -> float:
+def memory_budget(task: Task, world: World, copies: int = STATE_COPIES) -> float:
     """Bytes for one micro-batch. The task must be on its device already."""
     if world.device.type != "cuda":
         return min(CPU_BYTES, granted_memory() / world.local_ranks / 4)
-    state = STATE_COPIES * sum(parameter.nbytes for parameter in task.parameters() if parameter.requires_grad)
+    state = copies * sum(parameter.nbytes for parameter in task.parameters() if parameter.requires_grad)
     cached = torch.cuda.memory_reserved(world.device) - torch.cuda.memory_allocated(world.device)
     return max(1.0, GPU_SHARE * (torch.cuda.mem_get_info(world.device)[0] + cached - state))
 
@@ -56,7 +57,7 @@ def choose(
     elif kept:
         memory = kept.memory_bytes
     else:
-        memory = memory_budget(task, world)
+        memory = memory_budget(task, world, STATE_COPIES + LOCAL_COPIES * (recipe.sync.mode == "local"))
         if meter := meter_for(world.device):
             trial = Trial(task, clips, tokens, Precision(precision, world.device), world.device, meter)
             memory = trial.budget(memory, usable)

@@ -38,6 +38,7 @@ from legato.training.loop import Intervals, Loop
 from legato.training.monitor import Monitor
 from legato.training.precision import Name, Precision
 from legato.training.scoring import Scorer
+from legato.training.skips import Skips
 from legato.training.supply import Supply
 from legato.training.update import Updater
 
@@ -83,8 +84,8 @@ def _train_rank(request: Request, world: World) -> dict[str, Any]:
     keep_freed_memory()
     with ExitStack() as held:
         held.enter_context(share_of_cores(world.sharers))
-        if world.watchdog is not None:
-            world.watchdog.timeout = request.recipe.sync.timeout
+        if world.watchdog is not None:  # a start may be slower than any step
+            world.watchdog.timeout = max(world.watchdog.timeout, request.recipe.sync.timeout)
         keys = flatten(request.recipe.model_dump(mode="json"))
         world.require_same({key: value for key, value in keys if key not in PATH_KEYS}, SAME_COMMAND)
         setup = world.leader_first(partial(set_up, request, world, held))
@@ -125,6 +126,8 @@ def _run(setup: Setup, world: World) -> History:
         world.leader_first(lambda: checkpoints.set_aside_damaged() if world.leads else None)
         history = checkpoints.restore(task, updater.restore)
         world.require_same({"the step to resume from": history.step}, SAME_COMMAND)
+        if world.watchdog is not None:
+            world.watchdog.watch(lambda: (0, 0))
         world.copy_from_leader(chain(task.parameters(), updater.buffers()))
         if world.leads:
             checkpoints.tidy(history)
@@ -160,6 +163,7 @@ def _loop(
         with closing(Recorder(path / "trace", world.rank, clock, **facts)) as recorder:
             monitor = Monitor(history, recorder, bar, logbook, plan.steps_per_epoch)
             if world.watchdog is not None:
+                world.watchdog.timeout = recipe.sync.timeout
                 world.watchdog.watch(lambda: (recorder.step, recorder.ticks))
             Loop(
                 supply=supply,
@@ -170,6 +174,7 @@ def _loop(
                 scorer=scorer,
                 checkpoints=checkpoints,
                 monitor=monitor,
+                skips=Skips(updater, supply, world, steps.stop),
                 recorder=recorder,
                 history=history,
                 every=every,

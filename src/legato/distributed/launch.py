@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -12,6 +13,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -23,11 +25,13 @@ from legato.cluster import Place, address, place
 from legato.distributed.devices import visible_gpus
 from legato.distributed.signals import on_stop_signal
 from legato.distributed.watchdog import name, read_state
-from legato.distributed.world import World, join
+from legato.distributed.world import MEETING, World, join, meet_at
 from legato.errors import LegatoError, RankFailed
 from legato.progress import log
 
 T = TypeVar("T")
+
+LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,13 @@ def launch(job: Callable[[World], T], ranks: int | None = None) -> T:
             raise LegatoError(
                 f"{where.launcher} started {where.ranks} ranks, and --ranks asks for {ranks}. Drop it."
             )
-        with join(where, address(where), _abort) as world:
+        with join(where, lambda: meet_at(where, address(where)), _abort) as world:
             return _run(job, world)
     ranks = max(1, visible_gpus()) if ranks is None else ranks
     if ranks < 1:
         raise LegatoError(f"--ranks must be at least 1, not {ranks}.")
     if ranks == 1:
-        with join(where, "", _abort) as world:
+        with join(where, lambda: None, _abort) as world:
             return job(world)
     return _spawn(job, ranks)
 
@@ -71,21 +75,31 @@ def _spawn(job: Callable[[World], T], ranks: int) -> T:
     processes: dict[Connection, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="legato-") as folder:
         _write_job(job, Path(folder))
+        store = _private_store()
         try:
             for rank in range(ranks):
                 receiver, sender = context.Pipe(duplex=False)
                 process = context.Process(
-                    target=_rank_main, args=(Path(folder), rank, ranks, log.level, sender)
+                    target=_rank_main, args=(Path(folder), store.port, rank, ranks, log.level, sender)
                 )
                 process.start()
                 sender.close()
                 processes[receiver] = process
             with on_stop_signal(lambda: _ask_to_stop(list(processes.values()))):
-                return cast(T, _results(processes, Path(folder))[0])
+                return cast(T, _results(processes, store)[0])
         finally:
             for started in processes.values():
                 started.kill()
                 started.join()
+
+
+def _private_store() -> dist.TCPStore:
+    """By itself PyTorch would listen on every interface."""
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        LOOPBACK, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
 
 
 def _write_job(job: Callable[[World], Any], folder: Path) -> None:
@@ -104,18 +118,18 @@ def _ask_to_stop(processes: list[BaseProcess]) -> None:
         process.terminate()
 
 
-def _results(processes: dict[Connection, BaseProcess], folder: Path) -> list[Any]:
+def _results(processes: dict[Connection, BaseProcess], store: dist.Store) -> list[Any]:
     results: dict[Connection, Any] = {}
     while waiting := [pipe for pipe in processes if pipe not in results]:
         for pipe in cast(list[Connection], wait(waiting)):
-            results[pipe] = _receive(pipe, processes[pipe], list(processes).index(pipe), folder)
+            results[pipe] = _receive(pipe, processes[pipe], list(processes).index(pipe), store)
         # One rank's failure breaks the others' connections. The earliest is the cause.
         if failures := [result for result in results.values() if isinstance(result, _Failure)]:
             raise min(failures, key=lambda failure: failure.time).error
     return [results[pipe] for pipe in processes]
 
 
-def _receive(pipe: Connection, process: BaseProcess, rank: int, folder: Path) -> Any:
+def _receive(pipe: Connection, process: BaseProcess, rank: int, store: dist.Store) -> Any:
     try:
         return pipe.recv()
     except EOFError:
@@ -124,14 +138,13 @@ def _receive(pipe: Connection, process: BaseProcess, rank: int, folder: Path) ->
         raise KeyboardInterrupt  # stopped before training began
     code = process.exitcode or 0
     cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-    store = dist.PrefixStore("0", dist.FileStore(str(folder / "meeting"), -1))
     return _Failure(
         0.0,
         LegatoError(f"{name(rank, read_state(store, rank))} {cause}. The same command resumes."),
     )
 
 
-def _rank_main(folder: Path, rank: int, ranks: int, log_level: int, parent: Connection) -> None:
+def _rank_main(folder: Path, port: int, rank: int, ranks: int, log_level: int, parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and passes it on
     threading.Thread(target=_die_with_parent, daemon=True).start()
     log.setLevel(log_level)
@@ -142,7 +155,8 @@ def _rank_main(folder: Path, rank: int, ranks: int, log_level: int, parent: Conn
 
     try:
         job = pickle.loads((folder / "job").read_bytes())
-        with join(Place(rank, ranks, rank, ranks), (folder / "meeting").as_uri(), abort) as world:
+        meet = partial(dist.TCPStore, LOOPBACK, port, timeout=MEETING)
+        with join(Place(rank, ranks, rank, ranks), meet, abort) as world:
             result = _run(job, world)
     except (LegatoError, RankFailed) as error:
         result = _Failure(

@@ -29,9 +29,12 @@ State = dict[str, Any]
 Progress = Callable[[], tuple[int, int]]  # the step, and a number that changes with any progress within it
 
 
+def _key(rank: int) -> str:
+    return f"legato/rank-{rank}"
+
+
 def read_state(store: Any, rank: int) -> State:
-    key = f"legato/rank-{rank}"
-    return json.loads(store.get(key)) if store.check([key]) else {}
+    return json.loads(store.get(_key(rank))) if store.check([_key(rank)]) else {}
 
 
 def name(rank: int, state: State) -> str:
@@ -97,9 +100,9 @@ class Watchdog:
     def _talk(self) -> None:
         with suppress(RuntimeError):  # the store has gone; the silence will tell
             while not self._ended.is_set():
-                self._store.set(f"legato/rank-{self._rank}", json.dumps(self._own()))
-                for rank, old in enumerate(self._states):
-                    self._states[rank] = new = read_state(self._store, rank)
+                self._store.set(_key(self._rank), json.dumps(self._own()))
+                for rank, (old, new) in enumerate(zip(self._states, self._read_all(), strict=True)):
+                    self._states[rank] = new
                     if new.get("beat") != old.get("beat"):
                         self._heard[rank] = time.monotonic()
                     if new.get("ticks") != old.get("ticks"):
@@ -107,6 +110,12 @@ class Watchdog:
                 if self._store.check([FAILURE]):
                     self._failure = _parse(self._store.get(FAILURE))
                 self._ended.wait(BEAT)
+
+    def _read_all(self) -> list[State]:
+        ranks = range(len(self._states))
+        if all(self._states):  # in one request, which would block on a rank that has yet to post
+            return [json.loads(state) for state in self._store.multi_get(list(map(_key, ranks)))]
+        return [read_state(self._store, rank) for rank in ranks]
 
     def _judge(self) -> None:
         while not self._ended.wait(BEAT):

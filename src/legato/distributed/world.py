@@ -16,6 +16,7 @@ from legato.cluster import Place
 from legato.distributed.devices import device_for
 from legato.distributed.watchdog import Watchdog
 from legato.errors import LegatoError
+from legato.progress import log
 
 T = TypeVar("T")
 
@@ -71,6 +72,18 @@ class World:
                 raise LegatoError(first)
         return results[0]
 
+    @contextmanager
+    def on_any_failure(self, rescue: Callable[[], None]) -> Iterator[None]:
+        """Around work without collectives: if one rank fails, all call `rescue` before it raises."""
+        try:
+            yield
+        except Exception:
+            self.gather(True)
+            rescue()
+            raise
+        if any(self.gather(False)):
+            rescue()
+
     def require_same(self, facts: dict[str, Any], remedy: str) -> None:
         first, *others = self.gather(facts)
         for rank, theirs in enumerate(others, 1):
@@ -83,15 +96,23 @@ class World:
 
 
 @contextmanager
-def join(where: Place, address: str, abort: Callable[[Exception], None]) -> Iterator[World]:
-    """An error inside becomes the job's first, whichever rank had it. `abort` goes to the watchdog."""
+def join(where: Place, meet: Callable[[], Any], abort: Callable[[Exception], None]) -> Iterator[World]:
+    """An error inside becomes the job's first, whichever rank had it.
+
+    `meet` returns the key-value store through which the ranks find each other. `abort` goes to the watchdog.
+    """
     device = device_for(where.local_rank, where.local_ranks)
     if where.ranks == 1:
         yield World(device)
         return
-    watchdog = Watchdog(_meet(where, address, device), where.rank, where.ranks, abort)
+    watchdog = Watchdog(store := meet(), where.rank, where.ranks, abort)
     try:
+        watchdog.watch(lambda: (0, 0))  # a wrong NCCL setting hangs here
+        gpu = device if device.type == "cuda" else None
+        backend = "gloo" if gpu is None else "nccl"
+        dist.init_process_group(backend, None, PATIENCE, where.ranks, where.rank, store, device_id=gpu)
         group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        watchdog.watch(None)
         world = World(device, where.rank, where.ranks, where.local_ranks, group, watchdog=watchdog)
         yield replace(world, sharers=_sharers(world))
     except Exception as error:
@@ -102,8 +123,9 @@ def join(where: Place, address: str, abort: Callable[[Exception], None]) -> Iter
     dist.destroy_process_group()
 
 
-def _meet(where: Place, address: str, device: torch.device) -> Any:
-    """Start the default group, and return the store through which the ranks found each other."""
+def meet_at(where: Place, address: str) -> Any:
+    if where.rank == 0:
+        log.info(f"Waiting for the {where.ranks} ranks of {where.launcher}")
     try:
         store, _, _ = next(dist.rendezvous(address, where.rank, where.ranks, timeout=MEETING))
     except (dist.DistError, ValueError) as error:
@@ -112,11 +134,7 @@ def _meet(where: Place, address: str, device: torch.device) -> Any:
             f"{str(error).splitlines()[0]} Check MASTER_ADDR and MASTER_PORT, and that all were started."
         ) from error
     # torchrun keeps its store when it restarts a job, and the last attempt's keys must not count.
-    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    gpu = device if device.type == "cuda" else None
-    backend = "gloo" if gpu is None else "nccl"
-    dist.init_process_group(backend, None, PATIENCE, where.ranks, where.rank, store, device_id=gpu)
-    return store
+    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
 
 
 def _sharers(world: World) -> int:

@@ -6,6 +6,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Mapping
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -23,6 +24,7 @@ from legato.settings import Settings
 from legato.training.history import History
 
 VERSION = 1
+LONGEST_WRITE_SECONDS = 3600
 WEIGHTS, STATE, HEADER = "weights.safetensors", "state.safetensors", "checkpoint.json"
 
 
@@ -130,9 +132,14 @@ class Checkpoints:
         if self._writing is not None and self._writing.done():
             self.wait()
 
-    def wait(self) -> None:
+    def wait(self, tick: Callable[[], None] = lambda: None) -> None:
+        """`tick` tells the watchdog that a slow disk is no hang."""
         pending, self._writing = self._writing, None
         if pending is not None:
+            for _ in range(LONGEST_WRITE_SECONDS):
+                if futures.wait([pending], timeout=1).done:
+                    break
+                tick()
             pending.result()
 
     def close(self) -> None:

@@ -25,6 +25,7 @@ from legato.training.precision import Precision
 from legato.training.update import OUT_OF_MEMORY, STOP, Awaited, Outcome, Part, Pending, Updater
 
 VELOCITY, RANKS = "outer.velocity", "outer.ranks"
+POLL_EVERY = 4  # updates
 
 
 @dataclass
@@ -60,6 +61,7 @@ class LocalUpdater(Updater):
         self._shared = self._start = self._velocity[:0]  # set by the first update, once weights are restored
         self._round: list[_Travelling] = []
         self._in_flight: tuple[Any, Tensor, list[_Travelling]] | None = None
+        self._poll: tuple[Any, Tensor] | None = None
         self._pieces = 1  # of each micro-batch, since this rank ran out of memory
 
     def __call__(self, update: Update, factor: float, recorder: Recorder, stop: bool = False) -> Awaited:
@@ -69,9 +71,25 @@ class LocalUpdater(Updater):
         if (update.step + 1) % self._every == 0:
             recorder.enter(Cause.EXCHANGE)
             self._end_round()
+        if self._every > POLL_EVERY and (update.step + 1) % POLL_EVERY == 0:
+            recorder.enter(Cause.EXCHANGE)
+            self._read_poll()
+            asked = torch.tensor(float(stop))
+            self._poll = dist.all_reduce(asked, group=self._everyone.host_group, async_op=True), asked
         return outcome
 
+    def _read_poll(self) -> None:
+        """After a stop signal there is no time to wait for two long rounds."""
+        if self._poll is not None:
+            (work, asked), self._poll = self._poll, None
+            work.wait()
+            self.stopping |= bool(asked)
+
+    def replicated(self) -> list[Tensor]:
+        return [*self.task.parameters(), self._shared, self._start, self._velocity]
+
     def settle(self) -> None:
+        self._read_poll()
         if self._round:
             self._end_round()
         self._land()

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import math
 from collections import deque
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -22,11 +21,10 @@ from legato.training.history import History
 from legato.training.monitor import Monitor
 from legato.training.schedule import ScheduleSettings
 from legato.training.scoring import Result, Scorer
+from legato.training.skips import Skips
 from legato.training.supply import Supply
-from legato.training.update import Awaited, Outcome, Updater
+from legato.training.update import Awaited, Updater
 
-MOST_SKIPS = 30  # in a row; enough for fp16's scale to fall all the way
-MOST_INQUIRIES = 20  # into skipped updates; each costs as much as an update
 FIRST_CHECK = 20  # updates, after which unconnected parameters and ranks that drift apart show
 BLANKS_END = 200, 2000  # updates; a recogniser should speak by a fifth of its run, within these bounds
 
@@ -54,6 +52,7 @@ class Loop:
     scorer: Scorer | None
     checkpoints: Checkpoints
     monitor: Monitor
+    skips: Skips
     recorder: Recorder
     history: History
     every: Intervals
@@ -62,16 +61,18 @@ class Loop:
     _pending: deque[Awaited] = field(default_factory=deque)
     _asked_to_stop: bool = False  # this rank got a signal
     _stopping: bool = False  # all ranks know
-    _skips: int = 0
-    _inquiries: int = 0
+    _saved: int = 0
+    _failure: LegatoError | None = None  # why they stop, if not for a signal
 
     def run(self) -> None:
-        """Train to the last step, or until a signal; either way it ends with a checkpoint."""
+        """Train to the last step, or until a signal or a lasting fault; each ends with a checkpoint."""
         self.updater.task.train()
         with on_stop_signal(self._ask_to_stop):
             while not self._train():
                 self._make_room()
-            self.checkpoints.wait()
+            self._finish_saving()
+        if self._failure is not None:
+            raise self._failure
 
     def _ask_to_stop(self) -> None:
         self._asked_to_stop = True
@@ -97,7 +98,11 @@ class Loop:
     def _make_room(self) -> None:
         self._pending.clear()
         self.updater.go_on()
-        self.supply.shrink(self.history.step)
+        try:
+            self.supply.shrink(self.history.step)
+        except LegatoError:
+            self._rescue()
+            raise
         self.history.budgets[device_name(self.world.device)] = self.supply.budget
         log.warning(
             f"A rank ran out of memory at step {self.history.step + 1}. The update is redone with the same "
@@ -111,6 +116,7 @@ class Loop:
         self.recorder.enter(Cause.LOG)
         while len(self._pending) > self.updater.lag:
             self._read()
+        self._stopping |= self.updater.stopping
         validate = self.scorer is not None and (step == last or self._validation_due(step))
         save = step % self.every.checkpoint == 0 or step == last
         if validate or save or self._stopping or step in (self._first_check, self._blanks_end):
@@ -123,10 +129,8 @@ class Loop:
 
     @property
     def _first_check(self) -> int:
-        """In local mode a pause changes the weights, so a resumed run must make none of its own."""
-        if self.updater.mode == "local" and self.steps.start:
-            return 0
-        return min(self.steps.start + FIRST_CHECK, self.steps.stop)
+        """In local mode a pause changes the weights, so a resumed run pauses where an unbroken one does."""
+        return min(FIRST_CHECK + (0 if self.updater.mode == "local" else self.steps.start), self.steps.stop)
 
     @property
     def _blanks_end(self) -> int:
@@ -143,7 +147,8 @@ class Loop:
         if (outcome := self._pending.popleft().read()).out_of_memory:
             raise _OutOfMemory
         self.monitor.observe(outcome)
-        self._react(outcome)
+        self._failure = self._failure or self.skips.observe(outcome)
+        self._stopping |= outcome.stop or self._failure is not None
         if write and outcome.step % self.every.log == 0:
             self.monitor.write_row()
 
@@ -156,22 +161,16 @@ class Loop:
         while self._pending:
             self._read(write=len(self._pending) > 1)  # this step's row waits for its validation
         self._check_health(update)
-        state = self.updater.state_to_save() if validate or save or self._stopping else {}
-        try:
-            result = self._validate() if validate else None
-        except Exception:
-            self._save(state)  # the training itself is sound
-            self.checkpoints.wait()
-            raise
+        result = self._validate() if validate and not self._failure else None
         if result or self.history.step == self.steps.stop or self.history.step % self.every.log == 0:
             self.monitor.write_row(result)
         best = result is not None and self.history.model_step == self.history.step
         if save or best or self._stopping:
-            self._save(state)
+            self._save()
 
     def _check_health(self, update: Update) -> None:
         task, step = self.updater.task, self.history.step
-        health.compare_weights(task, self.world, step)
+        health.compare_weights(self.updater, self.world, step)
         if step == self._first_check:
             health.warn_of_idle_parameters(self.updater, self.world, len(range(self.steps.start, step)))
             self._advise(len(update))
@@ -194,10 +193,24 @@ class Loop:
                 f"each step. Expect {link.describe(remedies)}."
             )
 
-    def _save(self, state: dict[str, torch.Tensor]) -> None:
+    def _save(self) -> None:
+        self.recorder.enter(Cause.CHECKPOINT)
+        state = self.updater.state_to_save()
         if self.world.leads:
-            self.recorder.enter(Cause.CHECKPOINT)
+            self.checkpoints.wait(self.recorder.tick)
             self.checkpoints.save(self.updater.task, state, self.history)
+        self._saved = self.history.step
+
+    def _finish_saving(self) -> None:
+        """A rank that left with an error would end the others, the writer among them."""
+        self.checkpoints.wait(self.recorder.tick)
+        self.world.gather(None)
+
+    def _rescue(self) -> None:
+        """The run is about to fail, but its training so far is sound."""
+        if self.history.step > max(self.steps.start, self._saved):
+            self._save()
+        self._finish_saving()
 
     def _validate(self) -> Result:
         assert self.scorer is not None
@@ -205,46 +218,15 @@ class Loop:
         self.world.copy_from_leader(self.updater.buffers())  # score the model that will be saved
         try:
             with self.updater.precision.autocast():
-                result = self.scorer(lambda _: self.recorder.tick())
+                result = self.scorer(lambda _: self.recorder.tick(), self._rescue)
         except torch.OutOfMemoryError as error:
             raise LegatoError(
                 f"Validation ran out of memory at step {self.history.step}. Run the same command with a "
                 "lower batch.memory_gb, which resumes. If one long clip is the cause, cut it in pieces."
             ) from error
         if (goal := self.updater.task.goal) not in result.measures:
+            self._rescue()
             raise LegatoError(f"The task's goal is {goal!r}, but it scores only {list(result.measures)}.")
         self.history.validated(result.measures, goal)
         self.recorder.enter(Cause.LOG)
         return result
-
-    def _react(self, outcome: Outcome) -> None:
-        self._stopping |= outcome.stop
-        self._skips = self._skips + 1 if outcome.skipped else 0
-        if self._skips >= min(MOST_SKIPS, self.steps.stop):
-            raise LegatoError(
-                f"The loss or its gradient was not finite in {self._skips} updates in a row, up to step "
-                f"{outcome.step}. None of them changed the weights. {self._inquire(outcome.step)} "
-                "Try a lower optimizer.rate or precision=fp32, with a new --out."
-            )
-        # In fp16 an overflow now and then is how the loss scale finds its level.
-        overflow = self.updater.precision.name == "fp16" and all(map(math.isfinite, outcome.terms.values()))
-        if self._skips == 1 and not overflow:
-            self._inquiries += 1
-            found = (
-                self._inquire(outcome.step)
-                if self._inquiries <= MOST_INQUIRIES
-                else self._clips(outcome.step)
-            )
-            log.warning(f"Skipped update {outcome.step}: its loss or gradient is not finite. {found}")
-
-    def _inquire(self, step: int) -> str:
-        clips, layer = health.find_non_finite(self.updater, self.supply.clip_by_clip(step - 1), self.world)
-        if not clips:
-            return f"No clip fails when tried alone. {self._clips(step)}"
-        return f"It fails on {health.listed(clips)}, first in {layer}."
-
-    def _clips(self, step: int) -> str:
-        names = self.supply.clip_by_clip(step - 1).store.strings(
-            "id", self.supply.plan.update(step - 1).tolist()
-        )
-        return f"The update's clips are {health.listed(names)}."

@@ -45,10 +45,10 @@ class Scorer:
         self._shown = store.strings("id", np.linspace(0, len(store) - 1, SAMPLES).astype(int).tolist())
         self.steps = len(self._feed.steps)
 
-    def __call__(self, progress: Callable[[int], None]) -> Result:
-        """`progress` gets the number of `steps` that are done."""
+    def __call__(self, progress: Callable[[int], None], rescue: Callable[[], None] = lambda: None) -> Result:
+        """`progress` gets the number of `steps` that are done. If any rank fails, all call `rescue`."""
         scores: list[Score] = []
-        with evaluating(self._task), torch.no_grad():
+        with self._world.on_any_failure(rescue), evaluating(self._task), torch.no_grad():
             for update in self._feed.updates():
                 scores = [self._merge([*scores, *map(self._task.score, update)])]
                 progress(update.step + 1)

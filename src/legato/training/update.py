@@ -93,6 +93,7 @@ class Updater:
         self.task, self.precision, self._world, self._seed = task, precision, world, seed
         self._parts = [Part(phase, terms, settings, world.ranks, half) for phase in task.phases()]
         self.mode, self.lag = "half" if half else "exact", LAG
+        self.stopping = False  # all ranks have agreed to stop, ahead of the outcomes
         self.gradient_bytes = sum(w.nbytes for part in self._parts for w in part.parameters) / (1 + half)
         self._names = [name for part in self._parts for name in part.terms]
         if len(set(self._names)) < len(self._names):
@@ -123,6 +124,10 @@ class Updater:
                 f"optimizer.{part.name}.{name}": tensor for name, tensor in part.optimizer.state().items()
             }
         return state
+
+    def replicated(self) -> list[Tensor]:
+        """What is the same on every rank once they have settled."""
+        return [*self.task.parameters(), *self.state().values()]
 
     def settle(self) -> None:
         """Afterwards all ranks have the same weights, and every outcome can be read. Here they always do."""
