@@ -34,9 +34,10 @@ def test_starting_later_is_the_same_as_walking_there(store):
 
 def test_a_rank_without_clips_still_gets_the_update(store):
     feed = legato.Feed(store, legato.Plan(store.seconds, batch_seconds=1), rank=7, ranks=8)
-    assert [(len(update), len(update.sizes) > 0) for update in feed.updates()] == [(0, True)] * len(
-        feed.steps
-    )
+    updates = list(feed.updates())
+    assert len(updates) == len(feed.steps)
+    assert all(len(update.sizes) for update in updates)
+    assert {len(update) for update in updates} == {0, 1}  # the clips go round the ranks
 
 
 def test_an_abandoned_feed_leaves_no_thread(store):

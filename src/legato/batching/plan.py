@@ -128,6 +128,8 @@ class Plan:
         speeds = self._speed(clips, epoch)
         seconds, tokens = self.seconds[clips] / speeds, self.tokens[clips]
         shares = split(seconds, tokens, ranks, time or typical_time, fits)
+        # The shares go round. Ranks that meet only now and then would otherwise all wait for the same one.
+        shares = shares[step % ranks :] + shares[: step % ranks]
         # All micro-batches are gathered at once and then sliced, since there may be hundreds.
         pieces = [rows for share in shares for rows in share]
         rows, edges = np.concatenate(pieces), [0, *accumulate(map(len, pieces))]
