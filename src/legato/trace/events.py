@@ -1,15 +1,17 @@
 """The trace format: one file per rank, one JSON object per line. docs/formats.md describes it."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterator
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 VERSION = 1
 
 
-class Cause(StrEnum):
+class Cause(str, Enum):
     """What a span of time was spent on."""
 
     DATA = "data"  # waiting for the next update's clips
@@ -20,6 +22,10 @@ class Cause(StrEnum):
     LOG = "log"
     VALIDATE = "validate"
     CHECKPOINT = "checkpoint"
+    OTHER = "other"  # in a foreign script, whatever lies between the rest
+
+    def __str__(self) -> str:
+        return self.value
 
 
 def rank_file(folder: Path, rank: int) -> Path:

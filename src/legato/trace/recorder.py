@@ -1,14 +1,17 @@
 """Records a rank's time. Each mark ends one cause and starts the next, so no second goes unowned."""
 
-import json
+from __future__ import annotations
+
+import os
+import socket
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from legato.trace.events import VERSION, Cause, rank_file
+from .events import VERSION, Cause
+from .writer import Writer
 
 
 class DeviceEvent(Protocol):
@@ -22,7 +25,7 @@ class DeviceEvent(Protocol):
 
 
 class _Mark(NamedTuple):
-    cause: Cause
+    cause: Any  # a Cause, or what `str` turns into one when the step ends
     time: float
     event: DeviceEvent | None
 
@@ -31,16 +34,14 @@ class Recorder:
     """With `device_clock`, spans also get the device's own time, which is read only once it has passed."""
 
     def __init__(
-        self, folder: Path, rank: int, device_clock: Callable[[], DeviceEvent] | None = None, **facts: Any
+        self, path: Path, rank: int, device_clock: Callable[[], DeviceEvent] | None = None, **facts: Any
     ) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._file = rank_file(folder, rank).open("a", encoding="utf-8", buffering=1)
-        if self._file.tell():
-            self._file.write("\n")  # a killed run may have left half a line
-        self._clock, self._origin = device_clock, time.perf_counter()
-        self._write({"kind": "start", "version": VERSION, "rank": rank, "unix_time": time.time(), **facts})
+        self.writer = Writer(path)
+        self.device_clock, self._origin = device_clock, time.perf_counter()
+        where = {"rank": rank, "host": socket.gethostname(), "pid": os.getpid(), "unix_time": time.time()}
+        self.writer.write({"kind": "start", "version": VERSION, **where, **facts})
         self._marks: list[_Mark] = []
-        self._waiting: deque[tuple[dict[str, Any], list[_Mark]]] = deque()
+        self._waiting: deque[tuple[dict[str, Any], list[str], list[_Mark]]] = deque()
         self.totals: dict[str, float] = defaultdict(float)  # by the device's clock, if it has one
         self.step, self.ticks = 0, 0  # the step under way, and a count that grows with any progress
 
@@ -51,44 +52,47 @@ class Recorder:
         """A reading of `time.perf_counter` on the trace's own clock."""
         return round(moment - self._origin, 6)
 
-    def enter(self, cause: Cause) -> None:
+    def enter(self, cause: object) -> None:
         """From now on, time belongs to `cause`."""
         if not self._marks or self._marks[-1].cause != cause:
             self._mark(cause)
 
-    def _mark(self, cause: Cause) -> None:
+    def _mark(self, cause: object) -> None:
         self.tick()
-        self._marks.append(_Mark(cause, time.perf_counter(), self._clock() if self._clock else None))
+        event = self.device_clock() if self.device_clock else None
+        self._marks.append(_Mark(cause, time.perf_counter(), event))
 
-    def end_step(self, step: int, **facts: float) -> None:
+    def end_step(self, step: int, then: Cause = Cause.LOG, **facts: Any) -> None:
         """Close a step. The next begins at once, with the writing of this one."""
-        self._mark(Cause.LOG)
-        self._waiting.append(({"kind": "step", "step": step, **facts}, self._marks))
+        self._mark(then)
+        causes = [str(mark.cause) for mark in self._marks[:-1]]
+        self._waiting.append(({"kind": "step", "step": step, **facts}, causes, self._marks))
         self._marks = self._marks[-1:]
-        while self._waiting and ((event := self._waiting[0][1][-1].event) is None or event.query()):
+        while self._waiting and ((event := self._waiting[0][2][-1].event) is None or event.query()):
             self._write_step(*self._waiting.popleft())
 
     def flush(self) -> None:
         """Wait for the device, so that `totals` covers every step that has ended."""
         while self._waiting:
-            record, marks = self._waiting.popleft()
+            record, causes, marks = self._waiting.popleft()
             if marks[-1].event is not None:
                 marks[-1].event.synchronize()
-            self._write_step(record, marks)
+            self._write_step(record, causes, marks)
 
     def close(self) -> None:
-        with self._file:
+        try:
             self.flush()
+        finally:
+            self.writer.close()
 
-    def _write_step(self, record: dict[str, Any], marks: list[_Mark]) -> None:
-        spans = []
-        for begin, end in pairwise(marks):
+    def _write_step(self, record: dict[str, Any], causes: list[str], marks: list[_Mark]) -> None:
+        spans: list[list[Any]] = []
+        for cause, begin, end in zip(causes, marks, marks[1:]):
             seconds = [end.time - begin.time]
-            if begin.event is not None:
+            if begin.event is not None and end.event is not None:
                 seconds.append(begin.event.elapsed_time(end.event) / 1000)
-            self.totals[begin.cause.value] += seconds[-1]
-            spans.append([begin.cause, *(round(part, 6) for part in seconds)])
-        self._write({**record, "start": self.since_start(marks[0].time), "spans": spans})
-
-    def _write(self, event: dict[str, Any]) -> None:
-        self._file.write(json.dumps(event, separators=(",", ":")) + "\n")
+            self.totals[cause] += seconds[-1]
+            if spans and spans[-1][0] == cause:
+                seconds = [sum(pair) for pair in zip(spans.pop()[1:], seconds)]
+            spans.append([cause, *seconds])
+        self.writer.write_step({**record, "start": self.since_start(marks[0].time), "spans": spans})

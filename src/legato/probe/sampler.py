@@ -1,0 +1,100 @@
+"""A rank's second thread: it samples the first one's stack, takes the workers' mail, and notices a stall."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from ..trace.events import Cause
+from . import guard, stacks
+from .mailbox import Inbox
+
+if TYPE_CHECKING:
+    from .rank import Rank
+
+SAMPLE_EVERY = 0.02
+MOST_SITES, MOST_HELPERS = 1500, 8
+STALL_SECONDS, STALL_FRAMES = 2.0, 14
+
+
+class Sampler:
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._inbox = rank, Inbox()
+        self._samples: deque[tuple[Any, bool, str, float]] = deque(maxlen=20_000)
+        self._sites: set[str] = set()
+        self._ticks, self._moved = -1, time.perf_counter()
+        self._patience, self._told = STALL_SECONDS, 0.0  # the length of the stall when it was last written
+        stacks.keep_sampling(self._take, SAMPLE_EVERY)
+
+    def sites(self) -> dict[str, dict[str, float]]:
+        """Seconds by cause and site since the last call. Time between the causes is before or after the model."""
+        found: dict[str, dict[str, float]] = {}
+        while self._samples:
+            cause, after, site, seconds = self._samples.popleft()
+            names = {"other": "after" if after else "before", "data": getattr(cause, "detail", "") or "data"}
+            sites = found.setdefault(names.get(str(cause), str(cause)), {})
+            sites[site] = sites.get(site, 0) + seconds
+        return found
+
+    def _take(self, seconds: float, threads: dict[int, FrameType]) -> bool:
+        rank = self._rank
+        if rank.ended or (frame := threads.pop(rank.thread, None)) is None:
+            return not rank.ended
+        cause = rank.cause
+        between = str(cause) == Cause.OTHER
+        after = between and stacks.comes_after(stacks.path_to(frame), rank.anchor)
+        self._samples.append((cause, after, self._known(stacks.site(frame)), seconds))
+        if between and not after and stacks.waits_for_a_thread(frame):
+            self._sample_helpers(seconds, threads)
+        for message in self._inbox.take():
+            if message["kind"] == "site":
+                self._known(message)
+            else:
+                rank.loaders.fetches.append((None, message))
+        self._watch(frame)
+        return True
+
+    def _sample_helpers(self, seconds: float, threads: dict[int, FrameType]) -> None:
+        """The loop waits for threads of the script's own, which therefore make its batches."""
+        for frame in list(threads.values())[:MOST_HELPERS]:
+            if not stacks.waits_for_a_thread(frame) and (site := stacks.site(frame))["frames"]:
+                self._samples.append(("fetch", False, self._known(site), seconds))
+
+    def _known(self, site: dict[str, Any]) -> str:
+        if site["id"] not in self._sites:
+            if len(self._sites) >= MOST_SITES:
+                return ""
+            self._sites.add(site["id"])
+            self._rank.write(site)
+        return str(site["id"])
+
+    def _watch(self, frame: FrameType) -> None:
+        now, rank = time.perf_counter(), self._rank
+        if rank.recorder.ticks != self._ticks:
+            if self._told:  # so this script has such pauses, and only a far longer one is news
+                rank.write({"kind": "resumed"})
+                self._patience = max(self._patience, 2 * (now - self._moved)) if rank.step else self._patience
+            self._ticks, self._moved, self._told = rank.recorder.ticks, now, 0.0
+        stalled, due = now - self._moved, time.time() >= guard.ORDERS.get("deadline", float("inf"))
+        if stalled > max(self._patience, self._told if due else 1.5 * self._told):
+            self._told = stalled
+            outer = (f for f in stacks.frames(frame) if not f.f_code.co_filename.startswith(stacks.PROBE + "probe"))
+            stack = [[*stacks.place(f), stacks.is_plumbing(f.f_code.co_filename)] for f in outer][:STALL_FRAMES]
+            rank.write({"kind": "stall", "step": rank.step + 1, "cause": str(rank.cause), "seconds": stalled, "stack": stack})
+        if due:
+            rank.recorder.writer.flush()
+            seen_enough(rank)
+
+
+def seen_enough(rank: Rank) -> None:
+    """Tell the doctor, which then ends the command. A signal would lose what the script has printed so far."""
+    rank.ended = True
+    for stream in sys.stdout, sys.stderr:
+        with suppress(Exception):
+            stream.flush()
+    (Path(guard.ORDERS["folder"]) / f"enough-{rank.number}").touch()
