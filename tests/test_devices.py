@@ -46,7 +46,7 @@ def step_on_meta(task, store, folder, optimizer="adamw", precision="fp32"):
     update, settings = next(feed.updates()), OptimizerSettings(name=optimizer)
     terms = list(task.counts(update.sizes))
     updater = Updater(task.to(META), terms, settings, Precision(precision, META), World(META), seed=0)
-    with Shims(), closing(Recorder(folder, 0)) as recorder:
+    with Shims(), closing(Recorder(folder / "trace.jsonl", 0)) as recorder:
         return updater(update, 1.0, recorder)
 
 

@@ -37,7 +37,7 @@ def test_a_transducer_step_never_waits_for_the_gpu(store, tmp_path):
     updater = Updater(task, ["loss"], OptimizerSettings(), precision, World(GPU), seed=0)
     plan = legato.Plan(store.seconds, batch_seconds=5, speeds=(0.9, 1, 1.1))
     first, *updates = legato.Feed(store, plan, device=GPU, columns=task.columns()).updates()
-    with closing(Recorder(tmp_path, 0)) as recorder:
+    with closing(Recorder(tmp_path / "trace.jsonl", 0)) as recorder:
         updater(first, 1.0, recorder)
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -140,7 +140,7 @@ class _Forecast:
         costs = []
         with (
             tempfile.TemporaryDirectory(prefix="legato-") as folder,
-            closing(Recorder(Path(folder), 0, cuda_clock(self._device))) as recorder,
+            closing(Recorder(Path(folder) / "trace.jsonl", 0, cuda_clock(self._device))) as recorder,
             Bar("Timing", len(feed.steps)) as bar,
         ):
             for update in feed.updates():

@@ -21,6 +21,10 @@ from legato.distributed import link
 from legato.distributed.devices import cuda_clock, share_of_cores
 from legato.distributed.launch import launch
 from legato.distributed.world import World
+from legato.doctor.meter import Meter
+from legato.doctor.output import write_report
+from legato.doctor.report import describe
+from legato.doctor.traces import read_run
 from legato.errors import LegatoError
 from legato.files import fingerprint, full_disk, write_json
 from legato.machine import bound_kernel_cache, keep_freed_memory
@@ -29,6 +33,7 @@ from legato.recipes.files import PATH_KEYS, flatten
 from legato.recipes.loading import load_recipe
 from legato.store.packing import Source
 from legato.task import Task
+from legato.trace.events import rank_file
 from legato.trace.recorder import Recorder
 from legato.training.checkpoints import WEIGHTS, Checkpoints, checkpoint_path, load_weights
 from legato.training.history import History
@@ -94,10 +99,20 @@ def _train_rank(request: Request, world: World) -> dict[str, Any]:
         with full_disk(request.out):
             history = _run(setup, world)
         summary = summarise(setup, world, history)
+        world.gather(None)  # every trace is whole
         if world.leads:
             write_json(request.out / "summary.json", summary)
+            _write_report(request.out)
         world.gather(None)  # no rank returns before the last checkpoint is on disk
     return summary
+
+
+def _write_report(out: Path) -> None:
+    """The model is saved by now, and a report that fails must not look like a run that did."""
+    try:
+        write_report(out, describe(run := read_run([out])), run)
+    except LegatoError as error:
+        log.warning(f"No report was written. {error}")
 
 
 def _facts(setup: Setup) -> dict[str, Any]:
@@ -160,7 +175,10 @@ def _loop(
         clock = cuda_clock(world.device)
         facts = {"ranks": world.ranks, "device": setup.choices.device, "threads": torch.get_num_threads()}
         facts["gbit"] = gbit = link.measure_gbit(world, updater.gradient_bytes) if world.ranks > 1 else None
-        with closing(Recorder(path / "trace", world.rank, clock, **facts)) as recorder:
+        facts |= {"torch": str(torch.__version__), "gradient_bytes": updater.gradient_bytes}
+        if world.local_rank == 0:
+            held.enter_context(closing(Meter(path / "trace" / f"machine-{world.rank}.jsonl", os.getpid())))
+        with closing(Recorder(rank_file(path / "trace", world.rank), world.rank, clock, **facts)) as recorder:
             monitor = Monitor(history, recorder, bar, logbook, plan.steps_per_epoch)
             if world.watchdog is not None:
                 world.watchdog.timeout = recipe.sync.timeout

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from legato import __version__
-from legato.cli import cache, demo, evaluate, inspect, pack, plan, recipes, train, transcribe
+from legato.cli import cache, demo, doctor, evaluate, inspect, pack, plan, recipes, report, train, transcribe
 from legato.errors import LegatoError, RankFailed
 
 app = typer.Typer(
@@ -22,8 +22,10 @@ for command in (
     evaluate.evaluate,
     transcribe.transcribe,
     recipes.recipes,
+    report.report,
 ):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 
 

@@ -1,5 +1,7 @@
 """`legato train`"""
 
+import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +9,7 @@ import typer
 
 from legato.cli.output import SOURCE_HELP, AsJson, print_json, print_rows
 from legato.cli.reading import MakeCorpus, reads_corpora
+from legato.cli.report import show_lines
 from legato.cluster import place
 
 
@@ -52,6 +55,8 @@ def train(
 
 
 def print_summary(summary: dict[str, Any], out: Path) -> None:
+    from legato.doctor.output import PAGE
+    from legato.doctor.prose import findings
     from legato.progress import clock
     from legato.training.scoring import describe
 
@@ -68,4 +73,7 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
         rows["Best"] = (
             f"{describe({name: best[name] for name in best if name != 'step'})} at step {best['step']:,}"
         )
-    print_rows({**rows, "Model": str(out / "model")})
+    path = out / "report.json"
+    print_rows(rows | {"Model": str(out / "model")} | ({"Report": str(out / PAGE)} if path.is_file() else {}))
+    if path.is_file():
+        show_lines(["", *findings(json.loads(path.read_bytes()))], sys.stdout)

@@ -33,6 +33,7 @@ class World:
     host_group: Any = None  # Gloo, for Python objects and long waits; tensors use the default group
     sharers: int = 1  # the ranks that may run on this rank's cores, itself included
     watchdog: Watchdog | None = None
+    local_rank: int = 0
 
     @property
     def leads(self) -> bool:
@@ -114,7 +115,7 @@ def join(where: Place, meet: Callable[[], Any], abort: Callable[[Exception], Non
         group = dist.new_group(backend="gloo", timeout=PATIENCE)
         watchdog.watch(None)
         world = World(device, where.rank, where.ranks, where.local_ranks, group, watchdog=watchdog)
-        yield replace(world, sharers=_sharers(world))
+        yield replace(world, sharers=_sharers(world), local_rank=where.local_rank)
     except Exception as error:
         raise watchdog.first_cause(error) from None
     finally:

@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from . import stacks
-from .clocks import Clocks
+from ..trace.clocks import Clocks
 from .mailbox import Outbox
 
 SAMPLE_EVERY = 0.03

@@ -21,7 +21,7 @@ from ..trace.recorder import Recorder
 from ..trace.writer import add
 from . import stacks
 from .checkups import Checkups, leaves
-from .clocks import Clocks
+from ..trace.clocks import Clocks
 from .entry import Entry, compiles
 from .guard import ORDERS
 from .inputs import Inputs
@@ -211,6 +211,7 @@ class Rank:
         setting = {
             "device": device.type,
             "threads": torch.get_num_threads(),
+            "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
             "autotune": torch.backends.cudnn.benchmark,
             "compiled": compiles(),
             "optimizer": not self.manual,

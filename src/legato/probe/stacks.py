@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import dropwhile
 from types import FrameType
 from typing import Any
 
@@ -19,6 +20,7 @@ from . import guard
 
 KEPT_FRAMES, LONGEST_PATH = 10, 200  # so that a site fits in one message from a worker
 TORCH, PYTHON = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep
+LOADER = os.path.join(TORCH, "utils", "data")
 PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # What a stack is doing, going by the library code that it passes through.
 TAGS = {
@@ -61,6 +63,8 @@ def site(innermost: FrameType) -> dict[str, Any]:
     own = [where for where in kept if "-packages" not in where[0]]
     kept = kept[: KEPT_FRAMES - 2] + [where for where in own[:2] if where not in kept[: KEPT_FRAMES - 2]]
     tags = sorted({tag for frame in stack for tag in _tags(frame.f_code.co_filename)})
+    outer = dropwhile(is_plumbing, (frame.f_code.co_filename for frame in stack))
+    tags += ["callback"] * any(file.startswith(LOADER) for file in outer)  # the user's code, inside a loader
     name = format(zlib.crc32(ascii((kept, tags)).encode()), "x")
     return {"kind": "site", "id": name, "frames": kept, "tags": tags}
 

@@ -1,8 +1,10 @@
 """The training loop."""
 
+import time
 from collections import deque
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -37,6 +39,11 @@ class Intervals:
     validation_share: float | None  # of the wall time, at most
 
 
+def _clocks() -> dict[str, float]:
+    """CPU time that passes while the loop waits tells decoding from a blocked read."""
+    return {"seconds": time.perf_counter(), "cpu": time.process_time()}
+
+
 class _OutOfMemory(Exception):
     """The update after `history.step` changed nothing, nor has any since."""
 
@@ -61,6 +68,7 @@ class Loop:
     _pending: deque[Awaited] = field(default_factory=deque)
     _asked_to_stop: bool = False  # this rank got a signal
     _stopping: bool = False  # all ranks know
+    _fetch: dict[str, float] = field(default_factory=dict)  # the latest wait for data
     _saved: int = 0
     _failure: LegatoError | None = None  # why they stop, if not for a signal
 
@@ -82,6 +90,7 @@ class Loop:
         self._await(self.history.step + 1)
         with closing(self.supply.feed(range(self.history.step, self.steps.stop)).updates()) as updates:
             for update in updates:
+                self._fetch = {name: now - self._fetch[name] for name, now in _clocks().items()}
                 try:
                     self._step(update)
                 except _OutOfMemory:
@@ -94,6 +103,7 @@ class Loop:
     def _await(self, step: int) -> None:
         self.recorder.step = min(step, self.steps.stop)
         self.recorder.enter(Cause.DATA)
+        self._fetch = _clocks()
 
     def _make_room(self) -> None:
         self._pending.clear()
@@ -122,7 +132,7 @@ class Loop:
         if validate or save or self._stopping or step in (self._first_check, self._blanks_end):
             self._pause(update, validate, save)
         self.checkpoints.check()
-        facts = {"audio": update.audio, "padded": update.padded}
+        facts: dict[str, Any] = {"audio": update.audio, "padded": update.padded, "fetch": self._fetch}
         if (began := self.updater.exchange_began) is not None:
             facts["exchange_start"] = self.recorder.since_start(began)
         self.recorder.end_step(step, **facts)

@@ -1,0 +1,120 @@
+"""What the scripts share: audio, features, small models, and a loop that times itself."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+
+STEPS = int(os.environ.get("FAULT_STEPS", 64))
+WARM_UP = min(8, STEPS)
+MELS, FRAMES, CLASSES = 40, 200, 30
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Callable[[bool], None]
+    kind: str | None
+    rank: int | None
+    ranks: int
+    timed: bool  # the twin's speed-up is known from its steps
+    environment: dict[str, str]
+
+
+CASES: dict[str, Case] = {}
+
+
+def case(kind, rank=None, ranks=1, timed=True, **environment):
+    """`environment` holds for the faulty script alone."""
+
+    def register(run):
+        CASES[run.__name__] = Case(run, kind, rank, ranks, timed and kind is not None, environment)
+        return run
+
+    return register
+
+
+def waveform(index, seconds=2.0):
+    return np.random.default_rng(index).standard_normal(int(16_000 * seconds), np.float32)
+
+
+def spectrogram(audio, hop=160, window=512):
+    frames = np.lib.stride_tricks.sliding_window_view(audio, window)[::hop]
+    return np.abs(np.fft.rfft(frames * np.hanning(window))).astype(np.float32)
+
+
+def features(index, frames=FRAMES):
+    return torch.from_numpy(np.random.default_rng(index).standard_normal((frames, MELS), np.float32))
+
+
+def costly_features(index, hop):
+    """A spectrogram with a tiny hop, averaged down to the usual size."""
+    power = spectrogram(waveform(index), hop)[:, :MELS]
+    return functional.adaptive_avg_pool1d(torch.from_numpy(np.log1p(power)).T[None], FRAMES)[0].T
+
+
+class Clips(Dataset):
+    def __init__(self, count=2048, load=features):
+        self.count, self.load = count, load
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.load(index), index % CLASSES
+
+
+class ConvNet(nn.Module):
+    def __init__(self, width=160, depth=3):
+        super().__init__()
+        sizes = [MELS, *[width] * depth]
+        layers = [(nn.Conv1d(a, b, 5, padding=2), nn.GELU()) for a, b in zip(sizes, sizes[1:], strict=False)]
+        self.body, self.head = nn.Sequential(*(one for pair in layers for one in pair)), nn.Linear(width, CLASSES)
+
+    def forward(self, frames):
+        return self.head(self.body(frames.transpose(1, 2)).mean(2))
+
+
+def batch_of(step, clips=8, frames=FRAMES):
+    return torch.stack([features(step * clips + n, frames) for n in range(clips)]), torch.arange(clips) % CLASSES
+
+
+def loader_of(dataset=None, **options):
+    return DataLoader(dataset or Clips(), **{"batch_size": 8} | options)
+
+
+def epochs(loader):
+    while True:
+        yield from loader
+
+
+class Clock:
+    """Prints the seconds for a step, as the script itself sees them."""
+
+    def __init__(self, steps=STEPS):
+        self.steps, self.done = steps, 0
+
+    def tick(self, loss):
+        self.done += 1
+        if self.done == WARM_UP:
+            self.started = time.perf_counter()
+        if self.done == self.steps and not int(os.environ.get("RANK", 0)):
+            print(f"loss {float(loss.detach())!r}")
+            print(f"step {(time.perf_counter() - self.started) / max(1, self.steps - WARM_UP)}")
+
+
+def train(model, batches, after=lambda step, loss: None, steps=STEPS, call=None):
+    optimizer, clock = torch.optim.AdamW(model.parameters(), 1e-3), Clock(steps)
+    for step, (frames, labels) in enumerate(islice(batches, steps), 1):
+        loss = functional.cross_entropy((call or model)(frames), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        after(step, loss)
+        clock.tick(loss)

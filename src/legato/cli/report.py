@@ -1,0 +1,65 @@
+"""`legato report`"""
+
+import os
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+import typer
+
+from legato.cli.output import AsJson, print_json
+from legato.errors import LegatoError
+
+HELP = "A run folder, a doctor's --out (one for each machine), or the log of an older trainer."
+
+
+def report(
+    sources: Annotated[list[Path], typer.Argument(metavar="RUN|DIR|LOG...", help=HELP)],
+    against: Annotated[Path | None, typer.Option(metavar="RUN|DIR|LOG", help="The run before a fix.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default the first folder; none for a log.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give the verdict on a run again, also while it goes on."""
+    from legato.doctor.compare import compare
+    from legato.doctor.output import PAGE, write_report
+
+    content, run = _read(sources)
+    if against is not None:
+        content["against"] = compare(content, _read([against])[0])
+    # Somebody else's run can be read, though not written to.
+    folder = out or (sources[0] if run is not None and os.access(sources[0], os.W_OK) else None)
+    if folder is not None:
+        write_report(folder, content, run, sources[0])
+    if as_json:
+        return print_json(content)
+    show(content, sys.stdout)
+    return print(f"Report: {folder / PAGE}" if folder else "With --out DIR, this is also written as a page.")
+
+
+def _read(sources: list[Path]) -> tuple[dict[str, Any], Any]:
+    from legato.doctor.old_logs import read_log
+    from legato.doctor.report import describe
+    from legato.doctor.traces import read_run
+
+    if missing := [source for source in sources if not source.exists()]:
+        raise LegatoError(f"{missing[0]} does not exist.")
+    if len(sources) == 1 and not sources[0].is_dir():
+        return read_log(sources[0]), None
+    return describe(run := read_run(sources)), run
+
+
+def show(content: dict[str, Any], file: TextIO) -> None:
+    from legato.doctor.prose import whole
+
+    show_lines(whole(content), file)
+
+
+def show_lines(lines: list[str], file: TextIO) -> None:
+    from legato.progress import printable
+
+    width = min(110, shutil.get_terminal_size().columns) if file.isatty() else sys.maxsize
+    for line in map(printable, lines):
+        wrapped = textwrap.fill(line, width, subsequent_indent="   ", break_long_words=False, break_on_hyphens=False)
+        print(wrapped.encode(file.encoding or "utf-8", "replace").decode(file.encoding or "utf-8"), file=file)

@@ -1,0 +1,1 @@
+"""Says why a run is slow. It reads traces, and knows no trainer."""

@@ -1,0 +1,62 @@
+"""NVIDIA GPUs as their driver sees them, whichever program uses them."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x60: "heat", 0x80: "power brake"}
+
+
+class Gpus:
+    """Those that CUDA_VISIBLE_DEVICES leaves. Without a driver there are none."""
+
+    def __init__(self) -> None:
+        self._handles: dict[int, Any] = {}
+        try:
+            pynvml.nvmlInit()
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                if _visible(index, handle := pynvml.nvmlDeviceGetHandleByIndex(index)):
+                    self._handles[index] = handle
+        except pynvml.NVMLError:
+            pass
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "index": index,
+                "name": _ask(pynvml.nvmlDeviceGetName, handle),
+                "top_clock": _ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
+            }
+            for index, handle in self._handles.items()
+        ]
+
+    def sample(self) -> list[dict[str, Any]]:
+        return [_sample(handle) for handle in self._handles.values()]
+
+
+def _sample(handle: Any) -> dict[str, Any]:
+    rates, memory = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle), _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+    return {
+        "busy": None if rates is None else rates.gpu / 100,
+        "memory": None if memory is None else memory.used,
+        "clock": _ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        "throttles": [name for bits, name in THROTTLES.items() if reasons & bits],
+    }
+
+
+def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    """Many queries are not supported on a partition or a consumer card."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _visible(index: int, handle: Any) -> bool:
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return True
+    uuid = _ask(pynvml.nvmlDeviceGetUUID, handle) or ""
+    return any(word == str(index) or (len(word) > 4 and uuid.startswith(word)) for word in map(str.strip, chosen.split(",")))

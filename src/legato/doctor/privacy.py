@@ -1,0 +1,42 @@
+"""What a report may say of a command and its environment. Reports get attached to public issues."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+
+HARMLESS = (
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_LAUNCH_BLOCKING",
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "NCCL_IB_DISABLE",
+    "NCCL_P2P_DISABLE",
+    "NCCL_SHM_DISABLE",
+    "NCCL_SOCKET_IFNAME",
+    "PYTORCH_CUDA_ALLOC_CONF",
+)
+HIDDEN = "..."
+VALUE = r"""(?:"[^"]*"|'[^']*'|\S+)"""
+SECRET = r"[\w.-]*(?:token|secret|password|passwd|api[-_]?key)"
+VARIABLE = re.compile(rf"(?<![\w.-])(?!(?:{'|'.join(HARMLESS)})=)([A-Z][A-Z0-9_]*=){VALUE}")
+OPTION = re.compile(rf"(?i)({SECRET}=|--{SECRET}\s+){VALUE}")
+LOGIN = re.compile(r"(://)[^/@\s]+(?=@)")
+
+
+def environment() -> dict[str, str]:
+    return {name: os.environ[name] for name in HARMLESS if name in os.environ}
+
+
+def command_line(words: Sequence[str]) -> str:
+    """Without the values of variables, and of options that are named like secrets."""
+    shown = []
+    for before, word in zip(["", *words], words, strict=False):
+        if whole := re.fullmatch(r"(?s)([A-Z][A-Z0-9_]*=).*", word) if before not in ("-c", "-lc") else None:
+            word = word if whole[1][:-1] in HARMLESS else whole[1] + HIDDEN
+        for pattern in VARIABLE, OPTION, LOGIN:
+            word = pattern.sub(rf"\1{HIDDEN}", word)
+        shown.append(HIDDEN if re.fullmatch(f"(?i)--{SECRET}", before) else word)
+    return shlex.join(shown)
