@@ -18,7 +18,13 @@ HANG_SECONDS, CLOSE = 14, 0.25
 
 def command(name: str, fixed: bool = False) -> list[str]:
     ranks = CASES[name].ranks
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
     return [sys.executable, *launcher * (ranks > 1), "-m", "benchmarks.faults", name, *["--fixed"] * fixed]
 
 
@@ -27,7 +33,9 @@ def run(name: str, fixed: bool, out: Path | None, **variables: str) -> float | N
     limit = ["--seconds", str(HANG_SECONDS)] if CASES[name].kind == "hang" and not fixed else []
     doctor = [sys.executable, "-m", "legato", "doctor", "--out", str(out), *limit, "--"] if out else []
     environment = os.environ | ONE_THREAD | ({} if fixed else CASES[name].environment) | variables
-    done = subprocess.run([*doctor, *command(name, fixed)], env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [*doctor, *command(name, fixed)], env=environment, capture_output=True, text=True, check=False
+    )
     if done.returncode:
         sys.exit(f"{name} failed:\n{done.stderr}")
     return float(found[1]) if (found := re.search(r"^step (.*)", done.stdout, re.M)) else None
@@ -72,10 +80,19 @@ def overhead(folder: Path, rounds: int) -> None:
         pairs = []
         for number in range(rounds):
             order = (None, folder / "overhead")[:: (-1) ** number]
-            times = {out is not None: run(name, name == "slower_device", out, FAULT_STEPS="120") for out in order}
+            times = {
+                out is not None: run(name, name == "slower_device", out, FAULT_STEPS="120") for out in order
+            }
             pairs.append((times[False], times[True] / times[False] - 1))
         bare, extra = zip(*pairs, strict=True)
-        rows.append([name, f"{1000 * statistics.median(bare):.0f}", f"{statistics.median(extra):+.1%}", f"{min(extra):+.1%} to {max(extra):+.1%}"])
+        rows.append(
+            [
+                name,
+                f"{1000 * statistics.median(bare):.0f}",
+                f"{statistics.median(extra):+.1%}",
+                f"{min(extra):+.1%} to {max(extra):+.1%}",
+            ]
+        )
     print_table(["Script", "Step, ms", "Median overhead", "Range"], rows)
 
 
@@ -87,7 +104,11 @@ def main() -> None:
     options = parser.parse_args()
     announce("The doctor on planted faults", "torch")
     with scratch() as folder:
-        chosen = [name for name, case in CASES.items() if not options.names or {name, case.kind or "healthy"} & {*options.names}]
+        chosen = [
+            name
+            for name, case in CASES.items()
+            if not options.names or {name, case.kind or "healthy"} & {*options.names}
+        ]
         if chosen:
             diagnose(chosen, options.keep or folder)
         if not options.names or "overhead" in options.names:

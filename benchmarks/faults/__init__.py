@@ -1,4 +1,4 @@
 """Small training scripts, each with one planted fault and a fixed twin. None imports Legato.
 
-    python -m benchmarks.faults NAME [--fixed]
+python -m benchmarks.faults NAME [--fixed]
 """

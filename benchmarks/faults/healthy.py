@@ -31,7 +31,11 @@ def deep_transformer(_):
 
 @case(None)
 def gan(_):
-    generator, critic, clock = nn.Sequential(nn.Linear(MELS, 256), nn.Tanh(), nn.Linear(256, MELS)), ConvNet(96), kit.Clock()
+    generator, critic, clock = (
+        nn.Sequential(nn.Linear(MELS, 256), nn.Tanh(), nn.Linear(256, MELS)),
+        ConvNet(96),
+        kit.Clock(),
+    )
     optimizers = [torch.optim.Adam(part.parameters(), 1e-4) for part in (critic, generator)]
     for real, _ in islice(epochs(loader_of()), kit.STEPS):
         with torch.no_grad():
@@ -89,4 +93,7 @@ def sharded(_):
     from torch.distributed.fsdp import fully_shard
 
     dist.init_process_group("gloo")
-    train(fully_shard(ConvNet(), mesh=init_device_mesh("cpu", (2,))), own_share(Clips(load=lambda n: kit.features(n, 500))))
+    train(
+        fully_shard(ConvNet(), mesh=init_device_mesh("cpu", (2,))),
+        own_share(Clips(load=lambda n: kit.features(n, 500))),
+    )

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
@@ -74,15 +74,20 @@ class ConvNet(nn.Module):
     def __init__(self, width=160, depth=3):
         super().__init__()
         sizes = [MELS, *[width] * depth]
-        layers = [(nn.Conv1d(a, b, 5, padding=2), nn.GELU()) for a, b in zip(sizes, sizes[1:], strict=False)]
-        self.body, self.head = nn.Sequential(*(one for pair in layers for one in pair)), nn.Linear(width, CLASSES)
+        layers = [(nn.Conv1d(a, b, 5, padding=2), nn.GELU()) for a, b in pairwise(sizes)]
+        self.body, self.head = (
+            nn.Sequential(*(one for pair in layers for one in pair)),
+            nn.Linear(width, CLASSES),
+        )
 
     def forward(self, frames):
         return self.head(self.body(frames.transpose(1, 2)).mean(2))
 
 
 def batch_of(step, clips=8, frames=FRAMES):
-    return torch.stack([features(step * clips + n, frames) for n in range(clips)]), torch.arange(clips) % CLASSES
+    return torch.stack([features(step * clips + n, frames) for n in range(clips)]), torch.arange(
+        clips
+    ) % CLASSES
 
 
 def loader_of(dataset=None, **options):

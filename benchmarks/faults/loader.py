@@ -102,7 +102,9 @@ def from_a_slow_disk(index, seconds=0.02):
 
 @case("storage")
 def slow_disk(fixed):
-    train(ConvNet(), epochs(loader_of(Clips(load=kit.features if fixed else from_a_slow_disk), num_workers=2)))
+    train(
+        ConvNet(), epochs(loader_of(Clips(load=kit.features if fixed else from_a_slow_disk), num_workers=2))
+    )
 
 
 @case("storage")

@@ -78,7 +78,9 @@ def evaluation_on_one_rank(fixed):
 def thin_link(fixed):
     def through_the_link(_, bucket):
         done = dist.all_reduce(bucket.buffer().div_(2), async_op=True).get_future()
-        return done.then(lambda sums: time.sleep(0 if fixed else bucket.buffer().nbytes / 2e7) or sums.value()[0])
+        return done.then(
+            lambda sums: time.sleep(0 if fixed else bucket.buffer().nbytes / 2e7) or sums.value()[0]
+        )
 
     model, _ = join()
     model.register_comm_hook(None, through_the_link)

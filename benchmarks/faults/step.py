@@ -80,7 +80,9 @@ class Positions(ConvNet):
 
 @case("new-shapes")
 def table_for_each_length(fixed):
-    loader = torch.utils.data.DataLoader(list(zip(range(kit.STEPS), ragged_batches(fixed), strict=False)), None)
+    loader = torch.utils.data.DataLoader(
+        list(zip(range(kit.STEPS), ragged_batches(fixed), strict=False)), None
+    )
     train(Positions(), (batch for _, batch in loader))
 
 

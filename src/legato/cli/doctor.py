@@ -16,9 +16,13 @@ TELL_AFTER, END_AFTER = 15.0, 45.0  # seconds of a hang
 
 def doctor(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Any training command.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For the trace and the report.")] = Path("runs/doctor"),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the trace and the report.")] = Path(
+        "runs/doctor"
+    ),
     steps: Annotated[int | None, typer.Option(metavar="N", min=1, help="End it after N updates.")] = None,
-    seconds: Annotated[float | None, typer.Option(metavar="S", min=0.1, help="End it after S seconds.")] = None,
+    seconds: Annotated[
+        float | None, typer.Option(metavar="S", min=0.1, help="End it after S seconds.")
+    ] = None,
 ) -> None:
     """Run a training command unedited, and say why it is slow."""
     from legato.doctor.watch import Limits, watch

@@ -18,7 +18,9 @@ HELP = "A run folder, a doctor's --out (one for each machine), or the log of an 
 def report(
     sources: Annotated[list[Path], typer.Argument(metavar="RUN|DIR|LOG...", help=HELP)],
     against: Annotated[Path | None, typer.Option(metavar="RUN|DIR|LOG", help="The run before a fix.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default the first folder; none for a log.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default the first folder; none for a log.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Give the verdict on a run again, also while it goes on."""
@@ -61,5 +63,7 @@ def show_lines(lines: list[str], file: TextIO) -> None:
 
     width = min(110, shutil.get_terminal_size().columns) if file.isatty() else sys.maxsize
     for line in map(printable, lines):
-        wrapped = textwrap.fill(line, width, subsequent_indent="   ", break_long_words=False, break_on_hyphens=False)
+        wrapped = textwrap.fill(
+            line, width, subsequent_indent="   ", break_long_words=False, break_on_hyphens=False
+        )
         print(wrapped.encode(file.encoding or "utf-8", "replace").decode(file.encoding or "utf-8"), file=file)

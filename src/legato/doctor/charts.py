@@ -41,7 +41,9 @@ def _label(value: float) -> str:
 def chart(title: str, across: str, series: dict[str, Series], top: float = 0.0) -> Chart | None:
     """Long series are averaged in bins."""
     arrays = {
-        name: np.array([part.mean(0) for part in np.array_split(np.array(points, float), min(len(points), POINTS))])
+        name: np.array(
+            [part.mean(0) for part in np.array_split(np.array(points, float), min(len(points), POINTS))]
+        )
         for name, points in series.items()
         if len(points) > 1
     }
@@ -76,7 +78,9 @@ def _of_steps(rank: Rank, metrics: list[Event]) -> Iterator[Chart | None]:
     yield chart("Audio seconds per second", "step", {"": column("audio_per_second")})
     losses = [(step["step"], step["loss"] / step["losses"]) for step in rank.steps if step.get("losses")]
     yield chart("Loss", "step", {"training": column("loss") or losses, "validation": column("valid_loss")})
-    padding = [(step["step"], 100 * share) for step in rank.steps if (share := padding_share(step)) is not None]
+    padding = [
+        (step["step"], 100 * share) for step in rank.steps if (share := padding_share(step)) is not None
+    ]
     yield chart("Padding, %", "step", {"": padding}, 100) if any(share for _, share in padding) else None
 
 
@@ -88,7 +92,10 @@ def _of_machines(machines: list[Machine]) -> Iterator[Chart | None]:
 
     def rate(name: str, unit: float = 1.0) -> Series:
         pairs = [(a, b) for a, b in pairwise(samples) if name in a and name in b]
-        return [(b["unix_time"] - origin, (b[name] - a[name]) / (b["unix_time"] - a["unix_time"]) / unit) for a, b in pairs]
+        return [
+            (b["unix_time"] - origin, (b[name] - a[name]) / (b["unix_time"] - a["unix_time"]) / unit)
+            for a, b in pairs
+        ]
 
     loads: dict[str, Series] = {
         f"GPU {gpu['index']}": [(s["unix_time"] - origin, 100 * (s["gpus"][n]["busy"] or 0)) for s in samples]
@@ -96,8 +103,15 @@ def _of_machines(machines: list[Machine]) -> Iterator[Chart | None]:
     }
     yield chart("GPU busy, %", "seconds", loads, 100)
     cores = machine.start["cores"]
-    yield chart(f"Threads on {cores} cores", "seconds", {"running": rate("cpu"), "waiting for a core": rate("queued")}, cores)
-    yield chart("Host memory, GB", "seconds", {"": [(s["unix_time"] - origin, s["used"] / 1e9) for s in samples]})
+    yield chart(
+        f"Threads on {cores} cores",
+        "seconds",
+        {"running": rate("cpu"), "waiting for a core": rate("queued")},
+        cores,
+    )
+    yield chart(
+        "Host memory, GB", "seconds", {"": [(s["unix_time"] - origin, s["used"] / 1e9) for s in samples]}
+    )
     traffic = {"read": rate("read", 1e6), "written": rate("written", 1e6), "sent": rate("sent", 1e6)}
     yield chart("Disk and network, MB/s", "seconds", traffic, 1)
 
@@ -110,7 +124,13 @@ def timeline(run: Run) -> Event | None:
     slow = steps.index(sorted(steps, key=spent)[-1 - len(steps) // 100])
     first = max(0, min(slow - TIMELINE_STEPS // 2, len(steps) - TIMELINE_STEPS))
     numbers = [step["step"] for step in steps[first : first + TIMELINE_STEPS]]
-    rows = {rank.number: [step for step in rank.steady if step["step"] in numbers] for rank in run.timed[:TIMELINE_RANKS]}
+    rows = {
+        rank.number: [step for step in rank.steady if step["step"] in numbers]
+        for rank in run.timed[:TIMELINE_RANKS]
+    }
     seconds = max(sum(map(spent, row)) for row in rows.values())
-    spans = {rank: [(step["step"], span[0], span[-1]) for step in row for span in step["spans"]] for rank, row in rows.items()}
+    spans = {
+        rank: [(step["step"], span[0], span[-1]) for step in row for span in step["spans"]]
+        for rank, row in rows.items()
+    }
     return {"first": numbers[0], "last": numbers[-1], "seconds": seconds, "rows": spans}

@@ -12,7 +12,9 @@ def compare(report: Report, earlier: Report) -> Report:
     now, then = ([finding["kind"] for finding in one["findings"]] for one in (report, earlier))
     gone = [finding for finding in earlier["findings"] if finding["kind"] not in now]
     return {
-        "speedup": report["audio_per_second"] / earlier["audio_per_second"] if by_audio else earlier["step_seconds"] / report["step_seconds"],
+        "speedup": report["audio_per_second"] / earlier["audio_per_second"]
+        if by_audio
+        else earlier["step_seconds"] / report["step_seconds"],
         "by": "audio" if by_audio else "steps",
         "step_seconds": earlier["step_seconds"],
         "predicted": gone[0]["speedup"] if gone else None,

@@ -48,7 +48,9 @@ class Samples:
     def where(self, keep: Callable[[Event], bool]) -> "Samples":
         unknown: Event = {"frames": [], "tags": []}
         sites = self.rank.sites
-        return Samples(self.rank, {name: s for name, s in self.weights.items() if keep(sites.get(name, unknown))})
+        return Samples(
+            self.rank, {name: s for name, s in self.weights.items() if keep(sites.get(name, unknown))}
+        )
 
     def tagged(self, *tags: str) -> "Samples":
         return self.where(lambda site: not set(tags).isdisjoint(site["tags"]))
@@ -68,8 +70,15 @@ class Samples:
         depths: dict[tuple[str, str], float] = defaultdict(float)
         for name, seconds in self.weights.items():
             frames = [Place(*frame) for frame in self.rank.sites.get(name, {}).get("frames", [])]
-            named = [place for place in trim(frames) if place.function == "<module>" or not place.function.startswith("<")]
-            inner = {(place.file, place.function): (depth, place) for depth, place in reversed(list(enumerate(named)))}
+            named = [
+                place
+                for place in trim(frames)
+                if place.function == "<module>" or not place.function.startswith("<")
+            ]
+            inner = {
+                (place.file, place.function): (depth, place)
+                for depth, place in reversed(list(enumerate(named)))
+            }
             for function, (depth, place) in inner.items():
                 lines[function][place] += seconds
                 depths[function] += depth * seconds
@@ -82,7 +91,9 @@ class Samples:
 
     def callers(self) -> list[Place]:
         """The same, outside any model."""
-        return self.culprits(lambda frames: [*takewhile(lambda f: f.function != "forward", frames[::-1])][::-1])
+        return self.culprits(
+            lambda frames: [*takewhile(lambda f: f.function != "forward", frames[::-1])][::-1]
+        )
 
 
 def mostly_in(places: list[Place]) -> str:

@@ -37,7 +37,10 @@ class Gpus:
 
 
 def _sample(handle: Any) -> dict[str, Any]:
-    rates, memory = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle), _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    rates, memory = (
+        _ask(pynvml.nvmlDeviceGetUtilizationRates, handle),
+        _ask(pynvml.nvmlDeviceGetMemoryInfo, handle),
+    )
     reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
     return {
         "busy": None if rates is None else rates.gpu / 100,
@@ -59,4 +62,7 @@ def _visible(index: int, handle: Any) -> bool:
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return True
     uuid = _ask(pynvml.nvmlDeviceGetUUID, handle) or ""
-    return any(word == str(index) or (len(word) > 4 and uuid.startswith(word)) for word in map(str.strip, chosen.split(",")))
+    return any(
+        word == str(index) or (len(word) > 4 and uuid.startswith(word))
+        for word in map(str.strip, chosen.split(","))
+    )

@@ -34,8 +34,14 @@ class Meter:
         self._threads: dict[tuple[int, int], dict[str, Any]] = {}
         self._ended, self._samples = threading.Event(), 0
         machine = {"host": socket.gethostname(), "cores": granted_cores(), "memory": granted_memory()}
-        machine |= {"gpus": self._gpus.describe(), "rdma": _rdma_ports(), "environment": privacy.environment()}
-        self._writer.write({"kind": "start", "version": VERSION, "unix_time": time.time(), **machine, **facts})
+        machine |= {
+            "gpus": self._gpus.describe(),
+            "rdma": _rdma_ports(),
+            "environment": privacy.environment(),
+        }
+        self._writer.write(
+            {"kind": "start", "version": VERSION, "unix_time": time.time(), **machine, **facts}
+        )
         self._thread = threading.Thread(target=self._run, name="legato-meter", daemon=True)
         self._thread.start()
 

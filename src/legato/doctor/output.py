@@ -25,7 +25,9 @@ def write_report(folder: Path, report: Report, run: Run | None, source: Path | N
     metrics = list(read_events(path)) if run and run.own and path.is_file() else []
     write_text(folder / PAGE, render(report, run or Run([], [], []), metrics))
     if run is not None:
-        write_text(folder / "perfetto.json", json.dumps({"traceEvents": perfetto.events(run)}, separators=(",", ":")))
+        write_text(
+            folder / "perfetto.json", json.dumps({"traceEvents": perfetto.events(run)}, separators=(",", ":"))
+        )
 
 
 def render(report: Report, run: Run, metrics: list[Report]) -> str:

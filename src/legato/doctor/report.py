@@ -59,9 +59,15 @@ def _verdict(report: Report) -> str:
 
 def describe(run: Run) -> Report:
     facts: Report = {"ranks": run.size, "steps": max((rank.done for rank in run.ranks), default=0)}
-    facts |= {"not_measured": list(_not_measured(run)), "machines": [_machine(run, one) for one in run.machines]}
+    facts |= {
+        "not_measured": list(_not_measured(run)),
+        "machines": [_machine(run, one) for one in run.machines],
+    }
     if run.machines:
-        facts |= {"command": run.machines[0].start.get("command"), "status": run.machines[0].latest("end").get("status")}
+        facts |= {
+            "command": run.machines[0].start.get("command"),
+            "status": run.machines[0].latest("end").get("status"),
+        }
     if ranks := run.timed:
         first, wire = ranks[0], wire_seconds(run)
         rows = [_rank(rank, wire) for rank in ranks]
@@ -83,7 +89,13 @@ def _rank(rank: Rank, wire: float | None) -> Report:
         time |= {"wire": wire, "waiting": max(0.0, time.pop("exchange") - wire)}
     setting = {name: rank.setting.get(name) for name in ("host", "device", "threads", "torch")}
     shares = {cause: seconds / rank.seconds for cause, seconds in time.items()}
-    return {"rank": rank.number, "steps": rank.done, **setting, "workers": rank.totals.get("loader", [None])[0], "time": shares}
+    return {
+        "rank": rank.number,
+        "steps": rank.done,
+        **setting,
+        "workers": rank.totals.get("loader", [None])[0],
+        "time": shares,
+    }
 
 
 def _machine(run: Run, machine: Machine) -> Report:
@@ -94,7 +106,12 @@ def _machine(run: Run, machine: Machine) -> Report:
     facts = {name: machine.start[name] for name in ("host", "cores", "memory", "gpus", "environment")}
     for counter, name in names.items():
         known = len(samples) > 1 and counter in samples[0]
-        facts[name] = (samples[-1][counter] - samples[0][counter]) / (samples[-1]["unix_time"] - samples[0]["unix_time"]) if known else None
+        facts[name] = (
+            (samples[-1][counter] - samples[0][counter])
+            / (samples[-1]["unix_time"] - samples[0]["unix_time"])
+            if known
+            else None
+        )
     for number, gpu in enumerate(facts["gpus"]):
         loads = [load for sample in samples if (load := sample["gpus"][number]["busy"]) is not None]
         gpu["busy"] = sum(loads) / len(loads) if loads else None
@@ -115,7 +132,9 @@ def _not_measured(run: Run) -> Iterator[str]:
         yield f"Waiting apart from the wire: only {len(run.timed)} of {plural(run.size, 'rank')} left a trace here. Give `legato report` every machine's folder."
     rank = run.timed[0]
     if not run.own and not rank.events["operators"]:
-        yield "Operators and read-backs: " + ("the model is compiled." if rank.setting.get("compiled") else "no step was counted.")
+        yield "Operators and read-backs: " + (
+            "the model is compiled." if rank.setting.get("compiled") else "no step was counted."
+        )
     if padding_share(rank.totals) is None:
         yield "Padding: no batch was seen as a tensor."
     if run.size > 1 and (reason := agreement.differ_by_design(rank)):

@@ -166,8 +166,15 @@ class Run:
 def read_run(folders: Sequence[Path]) -> Run:
     """Each folder is a run of Legato's or the output of a doctor, perhaps of another machine."""
     places = [place for folder in folders for place in _latest_places(folder)]
-    machines = [one for place in places for path in sorted(place.glob("machine-*.jsonl")) if (one := _read(path, Machine))]
-    found = [one for place in places for path in sorted(place.glob("rank-*.jsonl")) if (one := _read(path, Rank))]
+    machines = [
+        one
+        for place in places
+        for path in sorted(place.glob("machine-*.jsonl"))
+        if (one := _read(path, Machine))
+    ]
+    found = [
+        one for place in places for path in sorted(place.glob("rank-*.jsonl")) if (one := _read(path, Rank))
+    ]
     # A launcher, or a second command, may have made another process of the same number.
     ranks = list({rank.number: rank for rank in sorted(found, key=lambda rank: len(rank.steps))}.values())
     ranks.sort(key=lambda rank: rank.number)
@@ -183,9 +190,13 @@ def _latest_places(folder: Path) -> list[Path]:
     trace = folder / "trace"
     if any(trace.glob("rank-*.jsonl")):
         return [trace]
-    watches = [(path.parent, one) for path in trace.glob("*/machine-*.jsonl") if (one := _read(path, Machine))]
+    watches = [
+        (path.parent, one) for path in trace.glob("*/machine-*.jsonl") if (one := _read(path, Machine))
+    ]
     if not watches:
-        raise LegatoError(f"{folder} holds no trace. Give a run folder, a doctor's --out, or a trainer's log.")
+        raise LegatoError(
+            f"{folder} holds no trace. Give a run folder, a doctor's --out, or a trainer's log."
+        )
     began = max(machine.start["unix_time"] for _, machine in watches)
     return [place for place, machine in watches if max(machine.ended, machine.start["unix_time"]) >= began]
 
@@ -195,7 +206,9 @@ def _read(path: Path, kind: Any) -> Any:
     for event in read_events(path):
         if event["kind"] == "start":
             if event["version"] > VERSION:
-                raise LegatoError(f"{path} has trace format {event['version']}, and this Legato reads up to {VERSION}. Upgrade Legato.")
+                raise LegatoError(
+                    f"{path} has trace format {event['version']}, and this Legato reads up to {VERSION}. Upgrade Legato."
+                )
             recording = kind(event)
         elif recording is not None:
             recording.events[event["kind"]].append(event)

@@ -1,7 +1,16 @@
 """Asks every family of findings, and puts their answers in order."""
 
-
-from legato.doctor.findings import agreement, exchange, hang, loader, machine, operators, shapes, side_work, threads
+from legato.doctor.findings import (
+    agreement,
+    exchange,
+    hang,
+    loader,
+    machine,
+    operators,
+    shapes,
+    side_work,
+    threads,
+)
 from legato.doctor.findings.finding import WRONG, Finding, merged
 from legato.doctor.traces import Run
 
@@ -23,7 +32,9 @@ def judge(run: Run) -> list[Finding]:
     for one in run.machines:
         findings += machine.find(run, one)
         findings += [] if run.ranks else threads.from_outside(run, one)
-    findings = [one for one in findings if not any(_explains(cause, one) for cause in findings if cause is not one)]
+    findings = [
+        one for one in findings if not any(_explains(cause, one) for cause in findings if cause is not one)
+    ]
     # The same sentence from several meters of one machine is one finding.
     findings = list({(one.kind, one.evidence): one for one in findings}.values())
     return sorted(findings, key=lambda one: _order(one, findings))

@@ -68,7 +68,11 @@ class Process:
     def here(self) -> Rank | None:
         """The rank, if this is its training thread and no watched call is under way."""
         rank = self.rank
-        return rank if rank and rank.thread == threading.get_ident() and not rank.depth and rank.listens() else None
+        return (
+            rank
+            if rank and rank.thread == threading.get_ident() and not rank.depth and rank.listens()
+            else None
+        )
 
     def backward(self, tensors: Any = None, *_: Any, **__: Any) -> End | None:
         if (rank := self.training()) is None:

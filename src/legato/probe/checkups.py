@@ -38,7 +38,9 @@ class Checkups:
 
     def weigh(self, step: int, weights: list[Tensor], model: nn.Module | None) -> None:
         names = {} if model is None else {id(weight): name for name, weight in model.named_parameters()}
-        sharded = any(not tensors.is_ordinary(weight) or hasattr(weight, "_fsdp_flattened") for weight in weights)
+        sharded = any(
+            not tensors.is_ordinary(weight) or hasattr(weight, "_fsdp_flattened") for weight in weights
+        )
         sums = [
             [names.get(id(weight), f"parameter {number}"), list(weight.shape), tensors.digest(weight)]
             for number, weight in list(enumerate(weights))[:: len(weights) // MOST_WEIGHTS + 1]

@@ -19,7 +19,13 @@ from .guard import FAILED, guarded, patch, watched
 from .rank import End, Rank
 
 SUMS = "all_reduce", "reduce", "broadcast"
-SHARDS = "all_gather", "all_gather_into_tensor", "reduce_scatter", "reduce_scatter_tensor", "all_to_all_single"
+SHARDS = (
+    "all_gather",
+    "all_gather_into_tensor",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+    "all_to_all_single",
+)
 PIPES = "send", "recv"
 WAITS = "barrier", "all_gather_object", "broadcast_object_list", "gather_object", "gather", "scatter"
 
@@ -43,14 +49,19 @@ def _unless_traced(function: Callable[..., Any], /, *arguments: Any, **keywords:
     return None if is_compiling() else guarded(function, *arguments, **keywords)
 
 
-def _collective(find: Callable[[], Rank | None], name: str, /, *arguments: Any, **keywords: Any) -> End | None:
+def _collective(
+    find: Callable[[], Rank | None], name: str, /, *arguments: Any, **keywords: Any
+) -> End | None:
     rank = find()
     if rank is None or not rank.listens():
         return None
     if name not in (*WAITS, "wait", "hook"):
         size = max((t.numel() * t.element_size() for t in tensors.within([arguments, keywords])), default=0)
         activations = name in PIPES or (name == "all_reduce" and rank.cause is Cause.FORWARD)
-        add(rank.facts, {"traffic": {"activations" if activations else "sums" if name in SUMS else "shards": size}})
+        add(
+            rank.facts,
+            {"traffic": {"activations" if activations else "sums" if name in SUMS else "shards": size}},
+        )
     ours = threading.get_ident() == rank.thread or (rank.cause is Cause.BACKWARD and name != "wait")
     if not ours or str(rank.cause) in (Cause.EXCHANGE, Cause.DATA):
         return None

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from . import stacks
 from ..trace.clocks import Clocks
+from . import stacks
 from .mailbox import Outbox
 
 SAMPLE_EVERY = 0.03

@@ -50,6 +50,8 @@ def _content(main: Tensor, others: list[Tensor]) -> dict[str, Any]:
         facts["padding"] = {"size": main.numel(), "empty": main.numel() * tensors.padding(main, others)}
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         # Ranks may add different noise to the same clips, and then only the transcripts are alike.
-        texts = [other for other in others if other.ndim == 2 and other.dtype == torch.int64 and other.max() > 1]
+        texts = [
+            other for other in others if other.ndim == 2 and other.dtype == torch.int64 and other.max() > 1
+        ]
         facts["digests"] = [tensors.digest(tensor) for tensor in [main, *texts[:1]]]
     return facts

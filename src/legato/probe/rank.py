@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..trace.clocks import Clocks
 from ..trace.events import Cause
 from ..trace.recorder import Recorder
 from ..trace.writer import add
 from . import stacks
 from .checkups import Checkups, leaves
-from ..trace.clocks import Clocks
 from .entry import Entry, compiles
 from .guard import ORDERS
 from .inputs import Inputs
@@ -144,7 +144,11 @@ class Rank:
         if self._device is None or (loss.is_cuda and self._device.type != "cuda"):
             self._use(loss.device)
         readable = type(loss) is Tensor and loss.numel() == 1 and not loss.is_meta
-        if readable and (loss.device.type == "cpu" or self._checkups.due) and math.isfinite(value := loss.item()):
+        if (
+            readable
+            and (loss.device.type == "cpu" or self._checkups.due)
+            and math.isfinite(value := loss.item())
+        ):
             add(self.facts, {"loss": value, "losses": 1})
         if self.manual and self._checkups.due and self.ranks > 1:
             self._checkups.weigh(self.step + 1, leaves(loss), self.entry.model())
@@ -153,7 +157,9 @@ class Rank:
         self._device = device
         if device.type == "cuda":
             stream = torch.cuda.current_stream
-            self.recorder.device_clock = lambda: stream(device).record_event(torch.cuda.Event(enable_timing=True))
+            self.recorder.device_clock = lambda: stream(device).record_event(
+                torch.cuda.Event(enable_timing=True)
+            )
 
     def update(self, optimizer: Any) -> End | None:
         if self._updating:  # one optimizer wraps another

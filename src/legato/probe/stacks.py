@@ -24,7 +24,12 @@ LOADER = os.path.join(TORCH, "utils", "data")
 PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # What a stack is doing, going by the library code that it passes through.
 TAGS = {
-    "compile": ("torch/_dynamo/convert_frame", "torch/jit/_trace", "torch/jit/_recursive", "/triton/compiler"),
+    "compile": (
+        "torch/_dynamo/convert_frame",
+        "torch/jit/_trace",
+        "torch/jit/_recursive",
+        "/triton/compiler",
+    ),
     "module": ("torch/nn/modules/module.py",),
     "update": ("torch/optim/", "torch/nn/utils/clip_grad", "torch/amp/grad_scaler"),
     "log": ("/logging/", "/tensorboard", "/matplotlib/", "/wandb/", "/mlflow/", "/tqdm/"),
@@ -90,7 +95,9 @@ def keep_sampling(take: Callable[[float, dict[int, FrameType]], bool], interval:
     """Call `take` with the seconds since its last call and every thread's stack, until it returns False."""
 
     def run() -> None:
-        jitter = random.Random(0)  # its own, so the script's draws stay; a fixed beat could lock onto the steps
+        jitter = random.Random(
+            0
+        )  # its own, so the script's draws stay; a fixed beat could lock onto the steps
         started = last = time.perf_counter()
         while True:
             time.sleep(interval * (1 if last - started < 30 else 3) * jitter.uniform(0.5, 1.5))

@@ -69,7 +69,9 @@ def _largest(sites: dict[str, float]) -> dict[str, float]:
     """The rest go under an empty name, so that the sum holds."""
     ranked = sorted(sites.items(), key=lambda item: -item[1])
     kept = dict(ranked[:SITES_PER_CAUSE])
-    add(kept, {"": sum(seconds for _, seconds in ranked[SITES_PER_CAUSE:])} if len(kept) < len(ranked) else {})
+    add(
+        kept, {"": sum(seconds for _, seconds in ranked[SITES_PER_CAUSE:])} if len(kept) < len(ranked) else {}
+    )
     return kept
 
 

@@ -26,7 +26,10 @@ def _traffic(rank: Rank, kind: str) -> float:
 
 
 def differ_by_design(rank: Rank) -> str | None:
-    if rank.latest("weights").get("sharded") or max(_traffic(rank, "shards"), _traffic(rank, "activations")) > 0.5:
+    if (
+        rank.latest("weights").get("sharded")
+        or max(_traffic(rank, "shards"), _traffic(rank, "activations")) > 0.5
+    ):
         return "the model is sharded"
     return "the ranks take local steps and average now and then" if 0 < _traffic(rank, "sums") < 0.9 else None
 
@@ -40,7 +43,14 @@ def _unsynced(ranks: list[Rank]) -> Iterator[Finding]:
     first, *others = (sums[step] for sums in checks)
     if any([shape for _, shape, _ in sums] != [shape for _, shape, _ in first] for sums in others):
         return  # each rank has its own part of the model
-    apart = [[ours[0] for ours, theirs in zip(first, sums, strict=True) if not math.isclose(ours[2], theirs[2], rel_tol=TOLERANCE)] for sums in others]
+    apart = [
+        [
+            ours[0]
+            for ours, theirs in zip(first, sums, strict=True)
+            if not math.isclose(ours[2], theirs[2], rel_tol=TOLERANCE)
+        ]
+        for sums in others
+    ]
     if not (names := max(apart, key=len)):
         return
     evidence = f"At step {step}, {len(names)} of {len(first)} weight tensors differ between the ranks, such as {', '.join(names[:NAMED])}. "
@@ -52,7 +62,9 @@ def _unsynced(ranks: list[Rank]) -> Iterator[Finding]:
         evidence += f"Gradients are exchanged in only {ddp:.0%} of the updates."
         fix = "Step the optimizer only after a backward pass that was outside no_sync()."
     elif _traffic(ranks[0], "sums"):
-        evidence += "The ranks do sum something in each step, so they began apart, or some gradients are left out."
+        evidence += (
+            "The ranks do sum something in each step, so they began apart, or some gradients are left out."
+        )
         fix = "Broadcast rank 0's weights before the first step, and all-reduce every gradient."
     else:
         evidence += "No gradients were exchanged, so each rank trains a model of its own."

@@ -43,7 +43,9 @@ def preparing(rank: Rank) -> tuple[float, Samples]:
 
 def tidying(rank: Rank) -> tuple[float, Samples]:
     seconds, after, whole = _routine(rank, "after")
-    updates_here = not rank.setting.get("optimizer", True) or (rank.fact("traffic", "sums") and rank.time["exchange"] > seconds / 2)
+    updates_here = not rank.setting.get("optimizer", True) or (
+        rank.fact("traffic", "sums") and rank.time["exchange"] > seconds / 2
+    )
     after = after.tagged("log", "save", "module") if updates_here else after.without("update", "compile")
     before = _routine(rank, "before")[1].tagged("log", "save")
     samples = Samples(rank, {**after.weights, **before.weights})

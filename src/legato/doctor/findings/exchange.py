@@ -15,7 +15,12 @@ from legato.trace.events import Cause
 
 COSTLY_WIRE = 1.35  # the least speed-up; some exchange is the price of having ranks at all
 MOSTLY = 0.7  # of the waiting, for one rank to be the straggler
-PHRASES = {"data": "waiting for data", "forward": "forward", "backward": "backward", "optimizer": "the optimizer"}
+PHRASES = {
+    "data": "waiting for data",
+    "forward": "forward",
+    "backward": "backward",
+    "optimizer": "the optimizer",
+}
 SITES = {"other": ("before", "after")}
 
 
@@ -67,11 +72,21 @@ def _sockets(run: Run) -> str | None:
     """RDMA, NVLink and shared memory go past the kernel's counters. If those match the gradients, none is in use."""
     rank = run.timed[0]
     machine = run.machine_of(rank)
-    samples = run.steady_samples(machine) if machine and rank.on_gpu and "nccl" in (rank.start.get("backend") or "nccl") else []
-    if machine is None or len(samples) < 2 or not (needed := _bytes_per_step(rank) * rank.count / rank.seconds):
+    samples = (
+        run.steady_samples(machine)
+        if machine and rank.on_gpu and "nccl" in (rank.start.get("backend") or "nccl")
+        else []
+    )
+    if (
+        machine is None
+        or len(samples) < 2
+        or not (needed := _bytes_per_step(rank) * rank.count / rank.seconds)
+    ):
         return None
     alone = len({one.start.get("host") for one in run.timed}) == 1
-    sent, looped, seconds = (samples[-1][name] - samples[0][name] for name in ("sent", "loopback", "unix_time"))
+    sent, looped, seconds = (
+        samples[-1][name] - samples[0][name] for name in ("sent", "loopback", "unix_time")
+    )
     if (looped if alone else sent) / seconds < needed / 2:
         return None
     if alone:
@@ -92,13 +107,19 @@ def _straggler(run: Run, wire: float) -> Iterator[Finding]:
         yield from _one_straggler(run, slow, others, wire)
     elif (gain := slow.seconds / (slow.seconds - blame.total())) >= COSTLY_WIRE:
         evidence = f"Ranks wait for each other {blame.total() / slow.seconds:.0%} of the time, and the slowest is another one in each step."
-        fix = "Raise batch.seconds, so that each rank has more clips." if run.own else "Give all ranks batches of similar length in the same step, as synchronised buckets or `legato.Plan` do."
+        fix = (
+            "Raise batch.seconds, so that each rank has more clips."
+            if run.own
+            else "Give all ranks batches of similar length in the same step, as synchronised buckets or `legato.Plan` do."
+        )
         yield Finding("straggler", evidence, fix, speedup=gain)
 
 
 def _one_straggler(run: Run, slow: Rank, others: list[Rank], wire: float) -> Iterator[Finding]:
     causes = [cause.value for cause in Cause if cause != Cause.EXCHANGE]
-    extra = {cause: slow.time[cause] - statistics.median(rank.time[cause] for rank in others) for cause in causes}
+    extra = {
+        cause: slow.time[cause] - statistics.median(rank.time[cause] for rank in others) for cause in causes
+    }
     cause, late = max(extra, key=extra.__getitem__), sum(extra.values())
     theirs = statistics.median(rank.fact("size") for rank in others)
     larger = slow.fact("size") / theirs if theirs else 1.0
@@ -108,7 +129,9 @@ def _one_straggler(run: Run, slow: Rank, others: list[Rank], wire: float) -> Ite
         return
     names = SITES.get(cause, (cause,))
     usual = Samples.of(others[0], *names).weights
-    places = Samples(slow, {name: max(0.0, s - usual.get(name, 0)) for name, s in Samples.of(slow, *names).weights.items()}).culprits()
+    places = Samples(
+        slow, {name: max(0.0, s - usual.get(name, 0)) for name, s in Samples.of(slow, *names).weights.items()}
+    ).culprits()
     waited = statistics.mean(rank.time["exchange"] for rank in others) - wire
     evidence = (
         f"The other ranks wait {waited / slow.seconds:.0%} of the time for rank {slow.number} on {slow.start.get('host')}. "

@@ -38,7 +38,10 @@ def _of_the_loader(run: Run, rank: Rank, wait: float) -> Iterator[Finding]:
     places = samples.culprits()
     blocked = max(0.0, fetch["seconds"] - fetch["cpu"] - fetch.get("queued", 0))
     waits = f"The loop waits for data {wait / rank.seconds:.0%} of the time, with num_workers={workers}."
-    each = {name: duration(seconds / fetch["samples"]) for name, seconds in (("cpu", fetch["cpu"]), ("blocked", blocked))}
+    each = {
+        name: duration(seconds / fetch["samples"])
+        for name, seconds in (("cpu", fetch["cpu"]), ("blocked", blocked))
+    }
     if fetch["seconds"] < wait / 2:
         places = Samples.of(rank, "data").culprits()
         evidence = f"{waits} Fetching explains little of that: it goes into sampling, or into passing batches between processes{mostly_in(places)}."
@@ -68,12 +71,21 @@ def _more_workers(run: Run, rank: Rank, lost: float, evidence: str) -> Finding |
     wanted = max(workers + 1, min(math.ceil(cores), math.ceil(1.3 * loading / max(alone, 1e-9))))
     evidence += f" The rank has {cores:.3g} cores, and leaves some idle."
     fix = f"Give the DataLoader num_workers={wanted} and persistent_workers=True."
-    return Finding("workers", evidence, fix, rank.number, saved=saved, before="loader-cpu" if saved >= CURED * lost else "")
+    return Finding(
+        "workers",
+        evidence,
+        fix,
+        rank.number,
+        saved=saved,
+        before="loader-cpu" if saved >= CURED * lost else "",
+    )
 
 
 def _of_the_feed(rank: Rank, wait: float) -> Iterator[Finding]:
     busy = rank.fact("fetch", "cpu") / rank.fact("fetch", "seconds")
-    evidence = f"The loop waits for data {wait / rank.seconds:.0%} of the time, and meanwhile uses {busy:.1f} cores."
+    evidence = (
+        f"The loop waits for data {wait / rank.seconds:.0%} of the time, and meanwhile uses {busy:.1f} cores."
+    )
     if busy < 0.5:
         fix = "Copy the store to a local disk, or set data.window_hours=3, which reads it in long runs."
         yield Finding("storage", evidence, fix, rank.number, saved=wait)
@@ -96,7 +108,11 @@ def _of_the_loop(run: Run, rank: Rank) -> Iterator[Finding]:
         f"The loop spends {duration(seconds / rank.count)} of each step ({seconds / rank.seconds:.0%}) "
         f"{'blocked' if blocked else 'on CPU work'} before it calls the model{mostly_in(places)}."
     )
-    ahead = "" if idle > seconds / 2 and helped else "Move it into a DataLoader with workers, so that it overlaps with training. "
+    ahead = (
+        ""
+        if idle > seconds / 2 and helped
+        else "Move it into a DataLoader with workers, so that it overlaps with training. "
+    )
     kind, fix = ("storage", CLOSER) if blocked else ("loader-cpu", CACHE)
     yield Finding(kind, evidence, ahead + fix, rank.number, culprit=at(places), saved=seconds, routine=True)
 
@@ -147,7 +163,10 @@ def _name(event: Event) -> str:
 
 
 def _overlap(step: Event, event: Event) -> bool:
-    return bool(event["ended"] - event["seconds"] < step["start"] + spent(step, clock=1) and step["start"] < event["ended"])
+    return bool(
+        event["ended"] - event["seconds"] < step["start"] + spent(step, clock=1)
+        and step["start"] < event["ended"]
+    )
 
 
 def _epoch_starts(rank: Rank) -> Finding | None:
@@ -157,7 +176,9 @@ def _epoch_starts(rank: Rank) -> Finding | None:
         return None
     workers, persistent = rank.totals["loader"]
     pause = statistics.median(step["epochs"]["seconds"] / step["epochs"]["count"] for step in starts)
-    batch = statistics.median(fetch["seconds"] / fetch["batches"] for fetch in fetched)  # no cure for this part
+    batch = statistics.median(
+        fetch["seconds"] / fetch["batches"] for fetch in fetched
+    )  # no cure for this part
     count = rank.fact("epochs", "count")
     saved = max(0.0, min(count * (pause - batch), rank.time["data"]))
     samples = Samples.of(rank, "start")
@@ -168,7 +189,15 @@ def _epoch_starts(rank: Rank) -> Finding | None:
     if workers and not persistent and samples.tagged("callback").share_of(samples) < 0.5:
         evidence += f". The DataLoader starts its {workers} workers anew each time."
         fix = "Build the DataLoader once, outside the loop over epochs, and give it persistent_workers=True."
-        return Finding("worker-restart", evidence, fix, rank.number, culprit=at(samples.culprits()), saved=saved)
-    places = (Samples.of(rank, "fetch", steps=starts) if workers and not samples.tagged("callback").seconds else samples).culprits()
+        return Finding(
+            "worker-restart", evidence, fix, rank.number, culprit=at(samples.culprits()), saved=saved
+        )
+    places = (
+        Samples.of(rank, "fetch", steps=starts)
+        if workers and not samples.tagged("callback").seconds
+        else samples
+    ).culprits()
     fix = "Do that work once before the first epoch, and keep its result."
-    return Finding("side-work", f"{evidence}{mostly_in(places)}.", fix, rank.number, culprit=at(places), saved=saved)
+    return Finding(
+        "side-work", f"{evidence}{mostly_in(places)}.", fix, rank.number, culprit=at(places), saved=saved
+    )

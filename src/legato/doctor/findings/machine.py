@@ -19,7 +19,9 @@ THROTTLED = 0.85  # of the top clock; many healthy cards sit at their power cap 
 
 def find(run: Run, machine: Machine) -> Iterator[Finding]:
     samples = run.steady_samples(machine)
-    if growth := _memory_growth(run, machine, samples, "memory") or _memory_growth(run, machine, samples, "private"):
+    if growth := _memory_growth(run, machine, samples, "memory") or _memory_growth(
+        run, machine, samples, "private"
+    ):
         yield growth
     if samples and machine.start["gpus"]:
         yield from _idle_gpus(run, machine, samples)
@@ -33,7 +35,11 @@ def _steady_rate(points: list[tuple[float, float]]) -> float:
     middles = [np.median(part, 0) for part in np.array_split(np.array(points), PARTS)]
     rates = [(after[1] - before[1]) / (after[0] - before[0]) for before, after in pairwise(middles)]
     grown = middles[-1][1] - middles[0][1]
-    return float(statistics.mean(rates)) if grown > LEAST_GROWTH and min(rates) > 0.5 * statistics.mean(rates) else 0.0
+    return (
+        float(statistics.mean(rates))
+        if grown > LEAST_GROWTH and min(rates) > 0.5 * statistics.mean(rates)
+        else 0.0
+    )
 
 
 def _memory_growth(run: Run, machine: Machine, samples: list[Event], measure: str) -> Finding | None:
@@ -42,7 +48,8 @@ def _memory_growth(run: Run, machine: Machine, samples: list[Event], measure: st
     rates = {
         int(pid): _steady_rate(points)
         for pid in (samples[-1][measure] if samples else ())
-        if len(points := [(s["unix_time"], s[measure][pid]) for s in samples if pid in s[measure]]) > len(samples) / 2
+        if len(points := [(s["unix_time"], s[measure][pid]) for s in samples if pid in s[measure]])
+        > len(samples) / 2
     }
     if not (rate := sum(rates.values())):
         return None
@@ -51,8 +58,16 @@ def _memory_growth(run: Run, machine: Machine, samples: list[Event], measure: st
         return None
     pid = max(rates, key=rates.__getitem__)
     here = {rank.start.get("pid"): rank for rank in run.timed if run.machine_of(rank) is machine}
-    who = f"rank {here[pid].number}" if pid in here else f"process {pid}" + (", which is not a rank" if here else "")
-    per_step = f", or {size(rate * one.seconds / one.count)} a step" if (one := next(iter(here.values()), None)) else ""
+    who = (
+        f"rank {here[pid].number}"
+        if pid in here
+        else f"process {pid}" + (", which is not a rank" if here else "")
+    )
+    per_step = (
+        f", or {size(rate * one.seconds / one.count)} a step"
+        if (one := next(iter(here.values()), None))
+        else ""
+    )
     evidence = (
         f"Host memory grows steadily by {size(rate)} a second{per_step}, most of all in {who}. "
         f"At that rate the {size(room)} that are left will be full in {duration(room / rate)}."
@@ -79,19 +94,35 @@ def _idle_gpus(run: Run, machine: Machine, samples: list[Event]) -> Iterator[Fin
     elif idle and len(samples) >= FEWEST_SAMPLES and (len(here) < len(gpus) or len(idle) < len(gpus)):
         evidence = f"Of the {len(gpus)} visible GPUs, these did no work: {', '.join(str(gpu['index']) for gpu in idle)}."
         fix = "Start a rank for each GPU, and let each call torch.cuda.set_device(LOCAL_RANK). If they are meant to be free, hide them with CUDA_VISIBLE_DEVICES."
-        yield Finding("idle-device", evidence, fix if here else "Check that the program is built with CUDA, and told to use these GPUs.")
+        yield Finding(
+            "idle-device",
+            evidence,
+            fix if here else "Check that the program is built with CUDA, and told to use these GPUs.",
+        )
 
 
 def _throttled(run: Run, machine: Machine, samples: list[Event]) -> Iterator[Finding]:
     for number, gpu in enumerate(machine.start["gpus"]):
-        working = [state for sample in samples if (state := sample["gpus"][number])["busy"] and state["clock"]]
+        working = [
+            state for sample in samples if (state := sample["gpus"][number])["busy"] and state["clock"]
+        ]
         slowed = [state for state in working if state["throttles"]]
         if not gpu["top_clock"] or not slowed:
             continue
-        speed = statistics.mean(state["clock"] / gpu["top_clock"] if state["throttles"] else 1 for state in working)
+        speed = statistics.mean(
+            state["clock"] / gpu["top_clock"] if state["throttles"] else 1 for state in working
+        )
         reason = Counter(name for state in slowed for name in state["throttles"]).most_common(1)[0][0]
         if speed < (THROTTLED if reason != "power cap" else THROTTLED**2):
             busy = statistics.mean(state["busy"] for state in working)
             evidence = f"GPU {gpu['index']} on {machine.start['host']} runs at {speed:.0%} of its top clock, for this reason: {reason}."
-            fix = "Check its cooling, its power supply and its power limit: nvidia-smi -q -d PERFORMANCE,POWER."
-            yield Finding("throttled", evidence, fix, speedup=1 / (1 - busy * (1 - speed)), culprit={"gpu": gpu["index"]})
+            fix = (
+                "Check its cooling, its power supply and its power limit: nvidia-smi -q -d PERFORMANCE,POWER."
+            )
+            yield Finding(
+                "throttled",
+                evidence,
+                fix,
+                speedup=1 / (1 - busy * (1 - speed)),
+                culprit={"gpu": gpu["index"]},
+            )

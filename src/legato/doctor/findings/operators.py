@@ -21,11 +21,21 @@ def find(run: Run, rank: Rank) -> Iterator[Finding]:
     lines = sorted(censuses, key=lambda census: census["calls"])[(len(censuses) - 1) // 2]["lines"]
     passes = max(1.0, rank.fact("passes") / rank.count)
     reading = [line for line in lines if line["reads"]]
-    loops = [line for line in lines if line["calls"] >= LOOP_CALLS * passes and (rank.on_gpu or line["seconds"] < TINY * line["calls"])]
+    loops = [
+        line
+        for line in lines
+        if line["calls"] >= LOOP_CALLS * passes and (rank.on_gpu or line["seconds"] < TINY * line["calls"])
+    ]
     busiest = max((line["reads"] for line in reading), default=0)
     # What feeds a read-back belongs to it.
-    functions = {(line["at"][0], line["at"][2]) for line in reading if line["reads"] > busiest / 4 and line["reads"] >= MANY_READS["cpu"]}
-    feeding = [line for line in lines if (line["at"][0], line["at"][2]) in functions and line["calls"] > busiest / 4]
+    functions = {
+        (line["at"][0], line["at"][2])
+        for line in reading
+        if line["reads"] > busiest / 4 and line["reads"] >= MANY_READS["cpu"]
+    }
+    feeding = [
+        line for line in lines if (line["at"][0], line["at"][2]) in functions and line["calls"] > busiest / 4
+    ]
     if sum(line["nodes"] for line in feeding) > 8 * busiest:
         feeding = reading
     loops = [line for line in loops if line not in feeding]
@@ -40,8 +50,13 @@ def _seconds_in(rank: Rank, lines: list[Event]) -> float:
     samples = Samples.of(rank, "forward", "before", "after")
     inside = samples.where(lambda site: bool(site["frames"]) and tuple(site["frames"][0][:2]) in places)
     seconds = inside.share_of(samples) * (rank.time["forward"] + rank.time["other"])
-    recorded = sum(line["seconds"] for line in lines if line["nodes"]) / (sum(line["seconds"] for line in lines) or 1)
-    return float(seconds + rank.time["backward"] * min(1.0, recorded * seconds / (rank.time["forward"] or seconds or 1)))
+    recorded = sum(line["seconds"] for line in lines if line["nodes"]) / (
+        sum(line["seconds"] for line in lines) or 1
+    )
+    return float(
+        seconds
+        + rank.time["backward"] * min(1.0, recorded * seconds / (rank.time["forward"] or seconds or 1))
+    )
 
 
 def _starved(run: Run, rank: Rank) -> float | None:
@@ -52,7 +67,9 @@ def _starved(run: Run, rank: Rank) -> float | None:
     return max(0.0, rank.seconds * (1 - busy) - outside) if busy < BUSY else 0.0
 
 
-def _read_backs(run: Run, rank: Rank, reading: list[Event], feeding: list[Event], passes: float) -> Iterator[Finding]:
+def _read_backs(
+    run: Run, rank: Rank, reading: list[Event], feeding: list[Event], passes: float
+) -> Iterator[Finding]:
     reads = sum(line["reads"] for line in reading)
     if reads < MANY_READS["gpu" if rank.on_gpu else "cpu"] * passes:
         return
@@ -63,7 +80,10 @@ def _read_backs(run: Run, rank: Rank, reading: list[Event], feeding: list[Event]
     if rank.on_gpu:
         evidence += " Each makes the host wait until the GPU's queue is empty."
     elif saved is not None and saved < rank.seconds / 5:
-        evidence, saved = evidence + " That costs little on this CPU, but on a GPU each empties the queue.", None
+        evidence, saved = (
+            evidence + " That costs little on this CPU, but on a GPU each empties the queue.",
+            None,
+        )
     fix = "Keep the values as tensors, combine them with tensor operations, and read one result when you log."
     yield Finding("host-sync", evidence, fix, rank.number, culprit=at([place]), saved=saved)
 
@@ -79,7 +99,9 @@ def _tiny_operators(run: Run, rank: Rank, loops: list[Event]) -> Iterator[Findin
         if (starved := _starved(run, rank)) is None:
             return
         saved = min(saved, starved)
-        evidence += f" The GPU is busy {run.gpu_busy(rank):.0%} of the time: one core cannot launch them faster."
+        evidence += (
+            f" The GPU is busy {run.gpu_busy(rank):.0%} of the time: one core cannot launch them faster."
+        )
     fix = (
         "Replace the loop with operators on the whole sequence or batch, such as nn.LSTM for nn.LSTMCell. "
         "If it must stay, move out what does not depend on the last turn, and compile the rest."
@@ -93,5 +115,7 @@ def _strays(rank: Rank, lines: list[Event]) -> Iterator[Finding]:
         seconds = sum(line["cpu_seconds"] for line in lines)
         evidence = f"{place} computes on the CPU for {duration(seconds)} of each forward pass, between work on the GPU."
         fix = "Keep that tensor on the GPU. If the operator has no CUDA kernel, install a build with one, or replace it."
-        saved = min(rank.time["forward"], seconds * rank.count) + min(rank.time["backward"], seconds * rank.count)
+        saved = min(rank.time["forward"], seconds * rank.count) + min(
+            rank.time["backward"], seconds * rank.count
+        )
         yield Finding("cpu-fallback", evidence, fix, rank.number, culprit=at([place]), saved=saved)

@@ -54,7 +54,11 @@ def _growth(rank: Rank) -> float:
 def new_shapes(run: Run, rank: Rank) -> Iterator[Finding]:
     fresh = [step for step in rank.steady if step.get("new_shapes")]
     compiling = Samples.of(rank, *PHASES).tagged("compile")
-    compiles = sum(Samples.of(rank, *PHASES, steps=[step]).tagged("compile").seconds > 0 for step in rank.steady) if compiling.seconds else 0
+    compiles = (
+        sum(Samples.of(rank, *PHASES, steps=[step]).tagged("compile").seconds > 0 for step in rank.steady)
+        if compiling.seconds
+        else 0
+    )
     count = rank.fact("new_shapes")
     saved = max(count * _cost_of_a_shape(rank), compiling.seconds if compiles >= FEWEST else 0)
     fix = "Pad each batch up to one of a few lengths, so that shapes repeat."
@@ -66,8 +70,12 @@ def new_shapes(run: Run, rank: Rank) -> Iterator[Finding]:
         fix += " Or pass dynamic=True to torch.compile." if rank.setting.get("compiled") else ""
         yield Finding("new-shapes", evidence, fix, rank.number, culprit=at(places), saved=saved)
     elif rank.on_gpu and rank.setting.get("autotune") and rank.count - count < FEWEST <= count:
-        evidence = "Every step has a new input shape, and cudnn.benchmark searches for kernels again for each."
-        yield Finding("new-shapes", evidence, f"Set torch.backends.cudnn.benchmark = False. Or: {fix}", rank.number)
+        evidence = (
+            "Every step has a new input shape, and cudnn.benchmark searches for kernels again for each."
+        )
+        yield Finding(
+            "new-shapes", evidence, f"Set torch.backends.cudnn.benchmark = False. Or: {fix}", rank.number
+        )
 
 
 def _cost_of_a_shape(rank: Rank) -> float:

@@ -33,8 +33,17 @@ def find(run: Run, rank: Rank) -> Iterator[Finding]:
         return
     always = cause == "other" and routine > sudden
     if cause == "other":
-        samples, times = (tidy, rank.count) if always else (Samples.of(rank, "before", "after", steps=steps), len(steps))
-        name = next((name for tag, name in (("log", "log"), ("save", "checkpoint")) if samples.tagged(tag).share_of(samples) > 0.5), cause)
+        samples, times = (
+            (tidy, rank.count) if always else (Samples.of(rank, "before", "after", steps=steps), len(steps))
+        )
+        name = next(
+            (
+                name
+                for tag, name in (("log", "log"), ("save", "checkpoint"))
+                if samples.tagged(tag).share_of(samples) > 0.5
+            ),
+            cause,
+        )
     else:
         samples, name = inner if cause == "log" else Samples.of(rank, cause), cause
         times = sum(step.get("count", 1) for step in rank.steady if spent(step, cause)) or rank.count

@@ -19,7 +19,9 @@ def _crowding(run: Run, machine: Machine) -> tuple[float, float]:
     samples = [sample for sample in run.steady_samples(machine) if "queued" in sample]
     if len(samples) < 2:
         return 0.0, 0.0
-    running, waiting, seconds = (samples[-1][name] - samples[0][name] for name in ("cpu", "queued", "unix_time"))
+    running, waiting, seconds = (
+        samples[-1][name] - samples[0][name] for name in ("cpu", "queued", "unix_time")
+    )
     return running / seconds, waiting / seconds
 
 
@@ -34,7 +36,11 @@ def find(run: Run, rank: Rank) -> Iterator[Finding]:
     in_workers = bool(fetch) and pool > POOLED * fetch["cpu"] and pool > 0.15 * rank.seconds
     pooled = own["pool"] > POOLED * own["cpu"] and (threads > 1 or run.size == 1)
     # Python's own threads, such as those that prefetch, are no pool.
-    in_rank = pooled and not Samples.of(rank, "fetch").seconds * (not workers) and (threads > cores or own["pool"] + own["cpu"] > 0 and threads == 1)
+    in_rank = (
+        pooled
+        and not Samples.of(rank, "fetch").seconds * (not workers)
+        and (threads > cores or (own["pool"] + own["cpu"] > 0 and threads == 1))
+    )
     if running < machine.start["cores"] / 2 or waiting < CROWDED * running or not (in_workers or in_rank):
         return
     places = Samples.of(rank, "fetch").culprits() if in_workers else []
@@ -59,5 +65,7 @@ def from_outside(run: Run, machine: Machine) -> Iterator[Finding]:
     running, waiting = _crowding(run, machine)
     pids = [row["pid"] for row in machine.latest("threads").get("threads", []) if row["cpu"] > 0.1]
     if running > machine.start["cores"] / 2 and waiting > running and len(pids) > len(set(pids)):
-        evidence = f"On average {running + waiting:.1f} threads want to run on {machine.start['cores']} cores."
+        evidence = (
+            f"On average {running + waiting:.1f} threads want to run on {machine.start['cores']} cores."
+        )
         yield Finding("threads", evidence, FIX.format(max(1, machine.start["cores"] // len(set(pids)))))
