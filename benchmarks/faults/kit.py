@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
-STEPS = int(os.environ.get("FAULT_STEPS", 64))
+STEPS = int(os.environ.get("FAULT_STEPS", 48))
 WARM_UP = min(8, STEPS)
 MELS, FRAMES, CLASSES = 40, 200, 30
 
@@ -71,7 +71,7 @@ class Clips(Dataset):
 
 
 class ConvNet(nn.Module):
-    def __init__(self, width=160, depth=3):
+    def __init__(self, width=112, depth=3):
         super().__init__()
         sizes = [MELS, *[width] * depth]
         layers = [(nn.Conv1d(a, b, 5, padding=2), nn.GELU()) for a, b in pairwise(sizes)]

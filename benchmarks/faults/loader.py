@@ -63,7 +63,7 @@ def emphasised(index):
 @case("loader-cpu")
 def python_in_spawned_workers(fixed):
     clips = Clips(load=kit.features if fixed else emphasised)
-    train(ConvNet(96), epochs(loader_of(clips, num_workers=2, multiprocessing_context="spawn")))
+    train(ConvNet(80), epochs(loader_of(clips, num_workers=2, multiprocessing_context="spawn")))
 
 
 @case("loader-cpu")

@@ -125,7 +125,7 @@ def frame_by_frame(fixed):
 
 @case("host-sync")
 def statistics_value_by_value(fixed):
-    model, peaks = ConvNet(96), []
+    model, peaks = ConvNet(80), []
 
     def watch(step, loss):
         weights = model.body[2].weight.detach().flatten()[:6000]
