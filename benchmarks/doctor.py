@@ -37,7 +37,7 @@ def run(name: str, fixed: bool, out: Path | None, **variables: str) -> float | N
         [*doctor, *command(name, fixed)], env=environment, capture_output=True, text=True, check=False
     )
     if done.returncode:
-        sys.exit(f"{name} failed:\n{done.stderr}")
+        print(f"{name} failed:\n{done.stderr}", file=sys.stderr)
     return float(found[1]) if (found := re.search(r"^step (.*)", done.stdout, re.M)) else None
 
 

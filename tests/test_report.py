@@ -15,7 +15,8 @@ from legato.trace.events import read_events
 from legato.trace.writer import Writer
 
 WAV2LETTER = (
-    "I0101 Train.cpp:340] epoch: 3 | lr: 0.4 | runtime: 01:00:00 | bch(ms): {} | smp(ms): 0.50 | fwd(ms): 40.00 "
+    "I0101 Train.cpp:340] epoch: 3 | lr: 0.4 | runtime: 01:00:00 | bch(ms): {} | smp(ms): 0.50 | fwd(ms): "
+    "40.00 "
     "| crit-fwd(ms): 5.00 | bwd(ms): {} | optim(ms): 10.00 | loss: 9.1 | thrpt(sec/sec): 2000.00\n"
 )
 TENSORFLOWASR = "".join(
@@ -24,7 +25,8 @@ TENSORFLOWASR = "".join(
     for n in (1, 2, 3)
 )
 COQUI_TRAINER = "".join(
-    f"\x1b[1m --> STEP: {n}/99 -- GLOBAL_STEP: {n}\x1b[0m\n | > step_time: 0.5  (0.5)\n | > loader_time: 1.0  (1.0)\n"
+    f"\x1b[1m --> STEP: {n}/99 -- GLOBAL_STEP: {n}\x1b[0m\n | > step_time: 0.5  (0.5)\n | > loader_time: "
+    "1.0  (1.0)\n"
     for n in (25, 50)
 )
 COQUI_STT = (

@@ -34,7 +34,8 @@ def read_log(path: Path) -> Report:
     )
     if log is None or not (step := sum(log.time.values())) > 0:
         raise LegatoError(
-            f"{path} has no timed steps of wav2letter, TensorFlowASR, Coqui STT, Coqui Trainer or Mozilla TTS."
+            f"{path} has no timed steps of wav2letter, TensorFlowASR, Coqui STT, Coqui Trainer or Mozilla "
+            "TTS."
         )
     findings = sorted(_judge(log, step), key=lambda finding: -(finding.speedup or 1))
     time = {cause: seconds / step for cause, seconds in log.time.items()}
@@ -48,8 +49,10 @@ def _judge(log: _Log, step: float) -> Iterator[Finding]:
     gains = {cause: step / max(step - time[cause], step / 100) for cause in ("exchange", "validate", "data")}
     if gains["exchange"] >= COSTLY_WIRE:
         evidence = (
-            f"`bwd`, which includes the all-reduce, takes {duration(time['backward'] + time['exchange'])} of a step of {duration(step)}. "
-            f"Computing explains about {duration(time['backward'])}, twice the forward pass. The log cannot tell the wire from waiting for a slow rank."
+            f"`bwd`, which includes the all-reduce, takes {duration(time['backward'] + time['exchange'])} "
+            f"of a step of {duration(step)}. "
+            f"Computing explains about {duration(time['backward'])}, twice the forward pass. The log cannot "
+            "tell the wire from waiting for a slow rank."
         )
         fix = "Give each GPU more audio for each exchange, use a faster link, or stay on one machine."
         yield Finding("network", evidence, fix, speedup=gains["exchange"])
@@ -60,7 +63,10 @@ def _judge(log: _Log, step: float) -> Iterator[Finding]:
             "side-work", evidence, "Evaluate less often, or on a subset." + key, speedup=gains["validate"]
         )
     if gains["data"] >= WORTH_FIXING:
-        evidence = f"The loop waits for data {time['data'] / step:.0%} of the time. The log cannot tell CPU work from blocked reads or too few workers."
+        evidence = (
+            f"The loop waits for data {time['data'] / step:.0%} of the time. The log cannot tell CPU work "
+            "from blocked reads or too few workers."
+        )
         yield Finding(
             "loader-cpu",
             evidence,
@@ -153,7 +159,8 @@ def _coqui_stt(lines: list[str]) -> _Log | None:
     latest: dict[tuple[str, ...], tuple[float, int]] = {}
     for line in lines:
         if found := re.search(
-            rf"Epoch (\d+) \| +(Training|Validation) \| Elapsed Time: ({CLOCK}) \| Steps: (\d+)(?:.*Dataset: (.*))?",
+            rf"Epoch (\d+) \| +(Training|Validation) \| Elapsed Time: ({CLOCK}) \| Steps: (\d+)"
+            r"(?:.*Dataset: (.*))?",
             line,
         ):
             latest[found[2], found[1], found[5]] = _seconds(found[3]), int(found[4])

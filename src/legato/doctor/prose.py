@@ -31,7 +31,10 @@ def overview(report: Report) -> str:
     after = (
         f"After {plural(warm_up['steps'], 'step')} of warm-up, a" if (warm_up := report["warm_up"]) else "A"
     )
-    return f"{plural(report['steps'], 'step')}{ranks}. {after} step takes {duration(report['step_seconds'])}: {parts}."
+    return (
+        f"{plural(report['steps'], 'step')}{ranks}. {after} step takes {duration(report['step_seconds'])}: "
+        f"{parts}."
+    )
 
 
 def _load(machine: Report) -> str:

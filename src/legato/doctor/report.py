@@ -121,15 +121,24 @@ def _machine(run: Run, machine: Machine) -> Report:
 def _not_measured(run: Run) -> Iterator[str]:
     yield from (f"A probe failed and switched itself off: {reason}" for reason in dict.fromkeys(run.failures))
     if not run.ranks:
-        yield "Steps: no PyTorch training was seen. A Python started with -I, -E or -S, or with PYTHONPATH replaced, is seen from outside only."
+        yield (
+            "Steps: no PyTorch training was seen. A Python started with -I, -E or -S, or with PYTHONPATH "
+            "replaced, is seen from outside only."
+        )
         return
     if not run.timed:
         yield "The steady state: there were too few steps. Let it run for 30 or more."
         if (stall := stall_of(run.ranks[0])) and (own := [frame for frame in stall["stack"] if not frame[3]]):
-            yield f"Rank {run.ranks[0].number} had been in {own[0][2]} ({own[0][0]}:{own[0][1]}) for {duration(stall['seconds'])}."
+            yield (
+                f"Rank {run.ranks[0].number} had been in {own[0][2]} ({own[0][0]}:{own[0][1]}) for "
+                f"{duration(stall['seconds'])}."
+            )
         return
     if len(run.timed) < run.size:
-        yield f"Waiting apart from the wire: only {len(run.timed)} of {plural(run.size, 'rank')} left a trace here. Give `legato report` every machine's folder."
+        yield (
+            f"Waiting apart from the wire: only {len(run.timed)} of {plural(run.size, 'rank')} left a trace "
+            "here. Give `legato report` every machine's folder."
+        )
     rank = run.timed[0]
     if not run.own and not rank.events["operators"]:
         yield "Operators and read-backs: " + (

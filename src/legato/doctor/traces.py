@@ -186,7 +186,7 @@ def read_run(folders: Sequence[Path]) -> Run:
 
 
 def _latest_places(folder: Path) -> list[Path]:
-    """Each doctor has a folder of its own in `trace`. Those that ran at the same time watched the same job."""
+    """Each doctor has a folder in `trace`. Those that ran at the same time watched the same job."""
     trace = folder / "trace"
     if any(trace.glob("rank-*.jsonl")):
         return [trace]
@@ -207,7 +207,8 @@ def _read(path: Path, kind: Any) -> Any:
         if event["kind"] == "start":
             if event["version"] > VERSION:
                 raise LegatoError(
-                    f"{path} has trace format {event['version']}, and this Legato reads up to {VERSION}. Upgrade Legato."
+                    f"{path} has trace format {event['version']}, and this Legato reads up to {VERSION}. "
+                    "Upgrade Legato."
                 )
             recording = kind(event)
         elif recording is not None:

@@ -126,7 +126,7 @@ class Process:
             if first or batch is FAILED:
                 rank.loaders.edges.append((current, {"seconds": time.perf_counter() - started}))
             if batch is FAILED:
-                current.evaluates()
+                current.ended()
                 return rank.enter(Cause.OTHER)
             current.batches += 1
             if current.trains is not False:
@@ -168,7 +168,7 @@ def attach() -> None:
 
 
 def _watch_optimizers(process: Process) -> None:
-    """Every optimizer class has its `step` wrapped by `profile_hook_step`, once. The probe goes outside that."""
+    """`profile_hook_step` wraps the `step` of each optimizer class, once. The probe goes outside that."""
     base = torch.optim.Optimizer
     wrap_step: Callable[..., Any] = base.profile_hook_step
     outside = partial(watched, begin=process.update, call=uncompiled)

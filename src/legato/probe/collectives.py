@@ -86,7 +86,7 @@ def _watch_hooks(rank: Callable[[], Rank | None]) -> None:
 
 
 def mark_end_of_computing(rank: Rank, loss: Any) -> None:
-    """DDP and FSDP wait for their exchange in a callback at the end of backward. This one is queued before it."""
+    """DDP and FSDP wait for their exchange in a callback at the end of backward. This one precedes it."""
     node = getattr(loss, "grad_fn", None)
     if node is None:
         return

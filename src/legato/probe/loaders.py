@@ -15,7 +15,7 @@ MOST_WORKERS = 512  # remembered, the living among them
 
 
 class Pass:
-    """One pass over a loader. Whether it trains shows only later, so its causes are named when a step ends."""
+    """One pass over a loader. Whether it trains shows later, so its causes are named when a step ends."""
 
     def __init__(self) -> None:
         self.trains: bool | None = None
@@ -25,8 +25,8 @@ class Pass:
         self.waiting, self.starting = _Later(self, Cause.DATA), _Later(self, Cause.DATA, "start")
         self.preparing, self.forward = _Later(self, Cause.OTHER), _Later(self, Cause.FORWARD)
 
-    def evaluates(self) -> None:
-        """It has ended, or the model is in eval mode. That settles it, unless backward has followed a batch."""
+    def ended(self) -> None:
+        """A pass that ends, and in which backward never followed a batch, was no training."""
         self.trains = bool(self.trains)
 
 

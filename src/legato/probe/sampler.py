@@ -37,7 +37,7 @@ class Sampler:
         stacks.keep_sampling(self._take, SAMPLE_EVERY)
 
     def sites(self) -> dict[str, dict[str, float]]:
-        """Seconds by cause and site since the last call. Time between the causes is before or after the model."""
+        """Seconds by cause and site since the last call. `other` is `before` or `after` the model."""
         found: dict[str, dict[str, float]] = {}
         while self._samples:
             cause, after, site, seconds = self._samples.popleft()
@@ -114,7 +114,7 @@ class Sampler:
 
 
 def seen_enough(rank: Rank) -> None:
-    """Tell the doctor, which then ends the command. A signal would lose what the script has printed so far."""
+    """Tell the doctor to end the command. Its signal would lose output that is still in a buffer."""
     rank.ended = True
     for stream in sys.stdout, sys.stderr:
         with suppress(Exception):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import random
 import sys
@@ -99,10 +100,18 @@ def keep_sampling(take: Callable[[float, dict[int, FrameType]], bool], interval:
             0
         )  # its own, so the script's draws stay; a fixed beat could lock onto the steps
         started = last = time.perf_counter()
-        while True:
-            time.sleep(interval * (1 if last - started < 30 else 3) * jitter.uniform(0.5, 1.5))
+        while not ended.wait(interval * (1 if last - started < 30 else 3) * jitter.uniform(0.5, 1.5)):
             before, last = last, time.perf_counter()
             if not guard.guarded(take, last - before, sys._current_frames()):
                 return
 
-    threading.Thread(target=run, name="legato-probe", daemon=True).start()
+    def stop() -> None:
+        """A thread that frees a tensor while Python shuts down aborts the process."""
+        if os.getpid() == pid:
+            ended.set()
+            thread.join(1)
+
+    ended, pid = threading.Event(), os.getpid()
+    thread = threading.Thread(target=run, name="legato-probe", daemon=True)
+    thread.start()
+    atexit.register(stop)

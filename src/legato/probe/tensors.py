@@ -33,7 +33,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def padding(tensor: Tensor, others: list[Tensor]) -> float:
-    """The share of `tensor` that is padding. Which axes hold the clips and time is not known, so each is tried."""
+    """The share of `tensor` that is padding. Which axes hold clips and time is unknown, so all are tried."""
     axes = [(0, time) for time in range(1, tensor.ndim)] + [(1, 0)] * (tensor.ndim == 3)
     shares = [_repeated_tail(tensor.detach().movedim(pair, (0, 1))) for pair in axes]
     return max([*shares, *(_by_lengths(tensor, other) for other in others), 0.0])

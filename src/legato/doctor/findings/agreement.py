@@ -53,11 +53,20 @@ def _unsynced(ranks: list[Rank]) -> Iterator[Finding]:
     ]
     if not (names := max(apart, key=len)):
         return
-    evidence = f"At step {step}, {len(names)} of {len(first)} weight tensors differ between the ranks, such as {', '.join(names[:NAMED])}. "
+    evidence = (
+        f"At step {step}, {len(names)} of {len(first)} weight tensors differ between the ranks, such as "
+        f"{', '.join(names[:NAMED])}. "
+    )
     ddp = sum(bool(fact(one, "traffic", "ddp")) for one in ranks[0].steps) / len(ranks[0].steps)
     if ddp > 0.9:
-        evidence += "DistributedDataParallel exchanges gradients, so these lie outside it, or are changed by the script."
-        fix = "Put every trained module inside the wrapper before it is built, and give all ranks the same learning rate."
+        evidence += (
+            "DistributedDataParallel exchanges gradients, so these lie outside it, or are changed by the "
+            "script."
+        )
+        fix = (
+            "Put every trained module inside the wrapper before it is built, and give all ranks the same "
+            "learning rate."
+        )
     elif ddp:
         evidence += f"Gradients are exchanged in only {ddp:.0%} of the updates."
         fix = "Step the optimizer only after a backward pass that was outside no_sync()."
@@ -68,7 +77,10 @@ def _unsynced(ranks: list[Rank]) -> Iterator[Finding]:
         fix = "Broadcast rank 0's weights before the first step, and all-reduce every gradient."
     else:
         evidence += "No gradients were exchanged, so each rank trains a model of its own."
-        fix = "Call the DistributedDataParallel wrapper itself. A method of its .module, or of the bare model, exchanges nothing."
+        fix = (
+            "Call the DistributedDataParallel wrapper itself. A method of its .module, or of the bare "
+            "model, exchanges nothing."
+        )
     odd = [rank.number for rank, differing in zip(ranks[1:], apart, strict=True) if differing]
     yield Finding("unsynced", evidence, fix, odd[0] if len(odd) == 1 and len(ranks) > 2 else None)
 
@@ -87,8 +99,14 @@ def _duplicates(ranks: list[Rank]) -> Iterator[Finding]:
                 break
     if copies:
         later, (earlier, same, compared) = next(iter(copies.items()))
-        evidence = f"Ranks {ranks[earlier].number} and {ranks[later].number} had the same batch in {same} of the {compared} steps that were compared."
+        evidence = (
+            f"Ranks {ranks[earlier].number} and {ranks[later].number} had the same batch in {same} of the "
+            f"{compared} steps that were compared."
+        )
         if len(copies) > 1:
             evidence += f" In all, {len(copies)} of {len(ranks)} ranks repeat another's work."
-        fix = "Use a DistributedSampler, and a dataset that honours the index it is given. Where it draws at random, add the rank to the seed."
+        fix = (
+            "Use a DistributedSampler, and a dataset that honours the index it is given. Where it draws at "
+            "random, add the rank to the seed."
+        )
         yield Finding("duplicate-data", evidence, fix, speedup=len(ranks) / (len(ranks) - len(copies)))

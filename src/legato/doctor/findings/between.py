@@ -18,7 +18,7 @@ def stall(step: Event) -> float:
 
 
 def bursts(rank: Rank) -> tuple[float, list[Event]]:
-    """Their seconds, and the steps that hold them. The usual is a low quantile, since they may be frequent."""
+    """Their seconds, and their steps. The usual is a low quantile, since they may be frequent."""
     each = sorted(stall(step) / step.get("count", 1) for step in rank.steady)
     usual = each[len(each) // 4]
     least = max(BURST * usual, usual + LEAST_BURST * rank.usual())

@@ -1,7 +1,7 @@
 """Splits the exchange into time on the wire and waiting for a slower rank.
 
-The rank that arrives last waits for nobody, so in each step the shortest exchange is the wire's. That needs no
-common clock.
+The rank that arrives last waits for nobody, so in each step the shortest exchange is the wire's. That
+needs no common clock.
 """
 
 import statistics
@@ -49,15 +49,22 @@ def _network(run: Run, wire: float) -> Iterator[Finding]:
         return
     sent = _bytes_per_step(first)
     evidence = (
-        f"Even the last rank to arrive spends {duration(wire / first.count)} of each step ({wire / first.seconds:.0%}) on the wire, "
+        f"Even the last rank to arrive spends {duration(wire / first.count)} of each step "
+        f"({wire / first.seconds:.0%}) on the wire, "
         f"against {duration(first.time['backward'] / first.count)} of computing in backward."
     ) + (f" Each step sums {size(sent)} over the ranks." if sent else "")
-    fix = "Accumulate several batches under no_sync(), send 16-bit gradients with DDP's bf16_compress_hook, or use a faster link."
+    fix = (
+        "Accumulate several batches under no_sync(), send 16-bit gradients with DDP's bf16_compress_hook, "
+        "or use a faster link."
+    )
     if run.own:
         fix = "Raise batch.seconds, or set sync.mode=half or local. `legato plan` predicts each."
     if sockets:
         evidence += f" NCCL sends them through TCP sockets, though {sockets}."
-        fix = "Run once with NCCL_DEBUG=INFO to see why. Unset NCCL_IB_DISABLE, NCCL_P2P_DISABLE and NCCL_SHM_DISABLE; in a container, pass /dev/infiniband and --ipc=host."
+        fix = (
+            "Run once with NCCL_DEBUG=INFO to see why. Unset NCCL_IB_DISABLE, NCCL_P2P_DISABLE and "
+            "NCCL_SHM_DISABLE; in a container, pass /dev/infiniband and --ipc=host."
+        )
     yield Finding("network", evidence, fix, speedup=gain)
 
 
@@ -69,7 +76,7 @@ def _bytes_per_step(rank: Rank) -> float:
 
 
 def _sockets(run: Run) -> str | None:
-    """RDMA, NVLink and shared memory go past the kernel's counters. If those match the gradients, none is in use."""
+    """The kernel counts no bytes of RDMA, NVLink or shared memory. If it counts the gradients, it is TCP."""
     rank = run.timed[0]
     machine = run.machine_of(rank)
     samples = (
@@ -106,11 +113,17 @@ def _straggler(run: Run, wire: float) -> Iterator[Finding]:
     if caused >= MOSTLY * blame.total():
         yield from _one_straggler(run, slow, others, wire)
     elif (gain := slow.seconds / (slow.seconds - blame.total())) >= COSTLY_WIRE:
-        evidence = f"Ranks wait for each other {blame.total() / slow.seconds:.0%} of the time, and the slowest is another one in each step."
+        evidence = (
+            f"Ranks wait for each other {blame.total() / slow.seconds:.0%} of the time, and the slowest is "
+            "another one in each step."
+        )
         fix = (
             "Raise batch.seconds, so that each rank has more clips."
             if run.own
-            else "Give all ranks batches of similar length in the same step, as synchronised buckets or `legato.Plan` do."
+            else (
+                "Give all ranks batches of similar length in the same step, as synchronised buckets or "
+                "`legato.Plan` do."
+            )
         )
         yield Finding("straggler", evidence, fix, speedup=gain)
 
@@ -134,11 +147,19 @@ def _one_straggler(run: Run, slow: Rank, others: list[Rank], wire: float) -> Ite
     ).culprits()
     waited = statistics.mean(rank.time["exchange"] for rank in others) - wire
     evidence = (
-        f"The other ranks wait {waited / slow.seconds:.0%} of the time for rank {slow.number} on {slow.start.get('host')}. "
-        f"It takes {duration(late / slow.count)} longer in each step, above all in {PHRASES.get(cause, 'work between steps')}{mostly_in(places)}."
+        f"The other ranks wait {waited / slow.seconds:.0%} of the time for rank {slow.number} on "
+        f"{slow.start.get('host')}. "
+        f"It takes {duration(late / slow.count)} longer in each step, above all in "
+        f"{PHRASES.get(cause, 'work between steps')}{mostly_in(places)}."
     )
-    fix = "Remove the work that only this rank does. If it does none, compare its device and its cores with the others'."
+    fix = (
+        "Remove the work that only this rank does. If it does none, compare its device and its cores with "
+        "the others'."
+    )
     if larger > WORTH_FIXING:
         evidence += f" Its batches are {larger:.1f} times as large as theirs."
-        fix = "Share the clips out by their length, so that every rank gets the same amount of audio in each step."
+        fix = (
+            "Share the clips out by their length, so that every rank gets the same amount of audio in each "
+            "step."
+        )
     yield Finding("straggler", evidence, fix, slow.number, gain, at(places))

@@ -51,9 +51,15 @@ def find(run: Run) -> Iterator[Finding]:
     )
     stall = stall_of(ranks[0])
     if stall is not None and stall["cause"] == "data":
-        fix = "A loader's worker is stuck. Run with num_workers=0 to see where, and look for a lock or a read without a timeout."
+        fix = (
+            "A loader's worker is stuck. Run with num_workers=0 to see where, and look for a lock or a "
+            "read without a timeout."
+        )
     elif len(ranks) > 1:
-        fix = "Every rank must make the same collective calls: give all the same number of batches, and put no barrier or backward pass under a condition that only some meet."
+        fix = (
+            "Every rank must make the same collective calls: give all the same number of batches, and put "
+            "no barrier or backward pass under a condition that only some meet."
+        )
     else:
         fix = "Look at what that line waits for."
     stacks = {

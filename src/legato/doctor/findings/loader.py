@@ -44,11 +44,17 @@ def _of_the_loader(run: Run, rank: Rank, wait: float) -> Iterator[Finding]:
     }
     if fetch["seconds"] < wait / 2:
         places = Samples.of(rank, "data").culprits()
-        evidence = f"{waits} Fetching explains little of that: it goes into sampling, or into passing batches between processes{mostly_in(places)}."
+        evidence = (
+            f"{waits} Fetching explains little of that: it goes into sampling, or into passing batches "
+            f"between processes{mostly_in(places)}."
+        )
         fix = "Collate into a few large tensors instead of many small objects, and keep the sampler simple."
         yield Finding("loader-cpu", evidence, fix, rank.number, culprit=at(places), saved=wait)
     elif blocked > fetch["cpu"]:
-        evidence = f"{waits} Each sample is blocked for {each['blocked']} and computes for {each['cpu']}{mostly_in(places)}."
+        evidence = (
+            f"{waits} Each sample is blocked for {each['blocked']} and computes for "
+            f"{each['cpu']}{mostly_in(places)}."
+        )
         yield Finding("storage", evidence, CLOSER, rank.number, culprit=at(places), saved=wait)
     else:
         # Busy workers also take the cores that the loop itself would use.
@@ -146,11 +152,16 @@ def _slow_samples(rank: Rank) -> Finding | None:
     places = (stacks if stacks.seconds else Samples.of(rank, "data", steps=held)).culprits()
     others = [name for name, _ in cost.most_common(6)[1:]]
     evidence = (
-        f"The {_name(worst[0])} takes {duration(statistics.median(event['seconds'] for event in worst))} to load, "
-        f"where the usual one takes {duration(worst[-1]['usual'])}{mostly_in(places)}. Batches come in order, "
+        f"The {_name(worst[0])} takes {duration(statistics.median(event['seconds'] for event in worst))} to "
+        "load, "
+        f"where the usual one takes {duration(worst[-1]['usual'])}{mostly_in(places)}. Batches come in "
+        "order, "
         f"so all wait for it: {saved / rank.seconds:.0%} of the time."
     ) + (f" Also slow: {', '.join(others)}." if others else "")
-    fix = "Look at that sample: it may be far too long, damaged, or in another format. Convert it once, or drop it."
+    fix = (
+        "Look at that sample: it may be far too long, damaged, or in another format. Convert it once, or "
+        "drop it."
+    )
     culprit = at(places) | {"sample": worst[0].get("index", worst[0].get("position"))}
     return Finding("slow-sample", evidence, fix, rank.number, culprit=culprit, saved=max(0.0, saved))
 

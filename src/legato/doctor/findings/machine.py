@@ -73,7 +73,8 @@ def _memory_growth(run: Run, machine: Machine, samples: list[Event], measure: st
         f"At that rate the {size(room)} that are left will be full in {duration(room / rate)}."
     )
     fix = (
-        "Look for a list or a cache that only grows. A loss or an output that is kept without .detach() or .item() "
+        "Look for a list or a cache that only grows. A loss or an output that is kept without .detach() or "
+        ".item() "
         "keeps its graph. In loader workers, hold a large manifest in arrays instead of Python objects."
     )
     alone = run.size > 1 and pid in here and rates[pid] > 0.75 * rate
@@ -92,8 +93,14 @@ def _idle_gpus(run: Run, machine: Machine, samples: list[Event]) -> Iterator[Fin
             fix = f"PyTorch {here[0].start['torch']} is built without CUDA. Install a CUDA build of it."
         yield Finding("idle-device", evidence, fix)
     elif idle and len(samples) >= FEWEST_SAMPLES and (len(here) < len(gpus) or len(idle) < len(gpus)):
-        evidence = f"Of the {len(gpus)} visible GPUs, these did no work: {', '.join(str(gpu['index']) for gpu in idle)}."
-        fix = "Start a rank for each GPU, and let each call torch.cuda.set_device(LOCAL_RANK). If they are meant to be free, hide them with CUDA_VISIBLE_DEVICES."
+        evidence = (
+            f"Of the {len(gpus)} visible GPUs, these did no work: "
+            f"{', '.join(str(gpu['index']) for gpu in idle)}."
+        )
+        fix = (
+            "Start a rank for each GPU, and let each call torch.cuda.set_device(LOCAL_RANK). If they are "
+            "meant to be free, hide them with CUDA_VISIBLE_DEVICES."
+        )
         yield Finding(
             "idle-device",
             evidence,
@@ -115,7 +122,10 @@ def _throttled(run: Run, machine: Machine, samples: list[Event]) -> Iterator[Fin
         reason = Counter(name for state in slowed for name in state["throttles"]).most_common(1)[0][0]
         if speed < (THROTTLED if reason != "power cap" else THROTTLED**2):
             busy = statistics.mean(state["busy"] for state in working)
-            evidence = f"GPU {gpu['index']} on {machine.start['host']} runs at {speed:.0%} of its top clock, for this reason: {reason}."
+            evidence = (
+                f"GPU {gpu['index']} on {machine.start['host']} runs at {speed:.0%} of its top clock, for "
+                f"this reason: {reason}."
+            )
             fix = (
                 "Check its cooling, its power supply and its power limit: nvidia-smi -q -d PERFORMANCE,POWER."
             )

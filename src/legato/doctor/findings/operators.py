@@ -94,7 +94,10 @@ def _tiny_operators(run: Run, rank: Rank, loops: list[Event]) -> Iterator[Findin
     calls, seconds = (sum(line[name] for line in loops) for name in ("calls", "seconds"))
     place = Place(*max(loops, key=lambda line: line["seconds"])["at"])
     saved = _seconds_in(rank, loops) * (1 - LEFT)
-    evidence = f"A Python loop in {place} calls {calls:,} operators in each step, of {duration(seconds / calls)} each."
+    evidence = (
+        f"A Python loop in {place} calls {calls:,} operators in each step, of {duration(seconds / calls)} "
+        "each."
+    )
     if rank.on_gpu:
         if (starved := _starved(run, rank)) is None:
             return
@@ -113,8 +116,14 @@ def _strays(rank: Rank, lines: list[Event]) -> Iterator[Finding]:
     if lines and rank.on_gpu:
         place = Place(*max(lines, key=lambda line: line["cpu_seconds"])["at"])
         seconds = sum(line["cpu_seconds"] for line in lines)
-        evidence = f"{place} computes on the CPU for {duration(seconds)} of each forward pass, between work on the GPU."
-        fix = "Keep that tensor on the GPU. If the operator has no CUDA kernel, install a build with one, or replace it."
+        evidence = (
+            f"{place} computes on the CPU for {duration(seconds)} of each forward pass, between work on the "
+            "GPU."
+        )
+        fix = (
+            "Keep that tensor on the GPU. If the operator has no CUDA kernel, install a build with one, or "
+            "replace it."
+        )
         saved = min(rank.time["forward"], seconds * rank.count) + min(
             rank.time["backward"], seconds * rank.count
         )

@@ -66,7 +66,10 @@ def new_shapes(run: Run, rank: Rank) -> Iterator[Finding]:
         places = (compiling if compiles >= FEWEST else Samples.of(rank, *PHASES, steps=fresh)).culprits()
         times = count or compiles
         what = "bring an input shape not seen before" if count else "compile the model again"
-        evidence = f"{times:,} of {rank.count:,} steady steps {what}, and each then takes {duration(saved / times)} longer{mostly_in(places)}."
+        evidence = (
+            f"{times:,} of {rank.count:,} steady steps {what}, and each then takes "
+            f"{duration(saved / times)} longer{mostly_in(places)}."
+        )
         fix += " Or pass dynamic=True to torch.compile." if rank.setting.get("compiled") else ""
         yield Finding("new-shapes", evidence, fix, rank.number, culprit=at(places), saved=saved)
     elif rank.on_gpu and rank.setting.get("autotune") and rank.count - count < FEWEST <= count:

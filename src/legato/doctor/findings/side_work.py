@@ -50,7 +50,10 @@ def find(run: Run, rank: Rank) -> Iterator[Finding]:
     # In an evaluation the model's own layers are innermost, and the caller is what can be changed.
     places = samples.callers() if cause == "validate" else samples.culprits()
     often = "in every step" if times > 0.9 * rank.count else f"about every {rank.count / times:.0f} steps"
-    evidence = f"{NAMES[name]} takes {costs[cause] / rank.seconds:.0%} of the time: {duration(costs[cause] / times)} {often}{mostly_in(places)}."
+    evidence = (
+        f"{NAMES[name]} takes {costs[cause] / rank.seconds:.0%} of the time: "
+        f"{duration(costs[cause] / times)} {often}{mostly_in(places)}."
+    )
     for other, seconds in costs.items():
         if other != cause and seconds > 0.03 * rank.seconds:
             evidence += f" {NAMES[other]} takes another {seconds / rank.seconds:.0%}."

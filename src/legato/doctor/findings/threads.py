@@ -1,4 +1,4 @@
-"""More busy threads than cores. A pool then waits, often spinning, for those of its threads that are not running."""
+"""More busy threads than cores. A pool then waits, often spinning, for its threads that have no core."""
 
 from collections.abc import Iterator
 
