@@ -152,7 +152,7 @@ class Run:
         machine = self.machine_of(rank)
         sharers = sum(other.start.get("host") == rank.start.get("host") for other in self.ranks)
         cores = machine.start["cores"] if machine else rank.setting.get("threads", 1) * sharers
-        return float(min(cores / sharers, rank.setting.get("cores", cores)))
+        return min(float(cores) / sharers, float(rank.setting.get("cores") or cores))
 
     def gpu_busy(self, rank: Rank) -> float | None:
         """The mean over the GPUs in use on this rank's machine."""

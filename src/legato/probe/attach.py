@@ -89,11 +89,11 @@ class Process:
 
     def update(self, optimizer: Any = None, *_: Any, **__: Any) -> End | None:
         rank = self.training()
-        return rank and rank.update(optimizer)
+        return rank.update(optimizer) if rank else None
 
     def save(self, *_: Any, **__: Any) -> End | None:
         rank = self.here()
-        return rank and rank.inside(Cause.CHECKPOINT)
+        return rank.inside(Cause.CHECKPOINT) if rank else None
 
     def begin_pass(self, loader: Any) -> End | None:
         alone = "WORLD_SIZE" not in os.environ and threading.current_thread() is threading.main_thread()

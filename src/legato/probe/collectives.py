@@ -30,7 +30,7 @@ PIPES = "send", "recv"
 WAITS = "barrier", "all_gather_object", "broadcast_object_list", "gather_object", "gather", "scatter"
 
 
-def attach(joined: Callable[[], None], rank: Callable[[], Rank | None]) -> None:
+def attach(joined: Callable[[], object], rank: Callable[[], Rank | None]) -> None:
     def replace(name: str, begin: Callable[..., Any]) -> None:
         wrapper = watched(getattr(dist, name), begin, _unless_traced)
         for module in dist, dist.distributed_c10d:

@@ -29,11 +29,8 @@ class Sampler:
         self._sites: set[str] = set()
         self._ticks, self._moved = -1, time.perf_counter()
         self._patience, self._told = STALL_SECONDS, 0.0  # the length of the stall when it was last written
-        self._stepped = [
-            0,
-            self._moved,
-            STALL_SECONDS / 2,
-        ]  # the step, when it began, and its last sign of life
+        # The step, when it began, and its last sign of life.
+        self._stepped = [0, self._moved, STALL_SECONDS / 2]
         stacks.keep_sampling(self._take, SAMPLE_EVERY)
 
     def sites(self) -> dict[str, dict[str, float]]:
@@ -90,27 +87,21 @@ class Sampler:
         stalled, due = now - self._moved, time.time() >= guard.ORDERS.get("deadline", float("inf"))
         if stalled > max(self._patience, self._told if due else 1.5 * self._told):
             self._told = stalled
-            outer = (
-                f for f in stacks.frames(frame) if not f.f_code.co_filename.startswith(stacks.PROBE + "probe")
-            )
-            stack = [[*stacks.place(f), stacks.is_plumbing(f.f_code.co_filename)] for f in outer][
-                :STALL_FRAMES
-            ]
-            rank.write(
-                {
-                    "kind": "stall",
-                    "step": rank.step + 1,
-                    "cause": str(rank.cause),
-                    "seconds": stalled,
-                    "stack": stack,
-                }
-            )
+            where = {"step": rank.step + 1, "cause": str(rank.cause), "stack": _whole_stack(frame)}
+            rank.write({"kind": "stall", "seconds": stalled, **where})
         elif stalled < STALL_SECONDS / 2 and now - self._stepped[1] > 2 * self._stepped[2]:
             self._stepped[2] = now - self._stepped[1]
             rank.write({"kind": "moving"})  # in a long evaluation, for which the others wait
         if due:
             rank.recorder.writer.flush()
             seen_enough(rank)
+
+
+def _whole_stack(innermost: FrameType) -> list[list[Any]]:
+    """With PyTorch's own frames, which say what a rank is stuck in."""
+    places = (stacks.place(frame) for frame in stacks.frames(innermost))
+    outer = [place for place in places if not place[0].startswith(stacks.PROBE + "probe")]
+    return [[*place, stacks.is_plumbing(place[0])] for place in outer[:STALL_FRAMES]]
 
 
 def seen_enough(rank: Rank) -> None:

@@ -96,9 +96,8 @@ def keep_sampling(take: Callable[[float, dict[int, FrameType]], bool], interval:
     """Call `take` with the seconds since its last call and every thread's stack, until it returns False."""
 
     def run() -> None:
-        jitter = random.Random(
-            0
-        )  # its own, so the script's draws stay; a fixed beat could lock onto the steps
+        # A fixed beat could lock onto the steps. The generator is its own, so the script's draws stay.
+        jitter = random.Random(0)
         started = last = time.perf_counter()
         while not ended.wait(interval * (1 if last - started < 30 else 3) * jitter.uniform(0.5, 1.5)):
             before, last = last, time.perf_counter()

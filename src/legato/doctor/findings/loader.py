@@ -153,10 +153,8 @@ def _slow_samples(rank: Rank) -> Finding | None:
     others = [name for name, _ in cost.most_common(6)[1:]]
     evidence = (
         f"The {_name(worst[0])} takes {duration(statistics.median(event['seconds'] for event in worst))} to "
-        "load, "
-        f"where the usual one takes {duration(worst[-1]['usual'])}{mostly_in(places)}. Batches come in "
-        "order, "
-        f"so all wait for it: {saved / rank.seconds:.0%} of the time."
+        f"load, where the usual one takes {duration(worst[-1]['usual'])}{mostly_in(places)}. "
+        f"Batches come in order, so all wait for it: {saved / rank.seconds:.0%} of the time."
     ) + (f" Also slow: {', '.join(others)}." if others else "")
     fix = (
         "Look at that sample: it may be far too long, damaged, or in another format. Convert it once, or "
@@ -187,9 +185,8 @@ def _epoch_starts(rank: Rank) -> Finding | None:
         return None
     workers, persistent = rank.totals["loader"]
     pause = statistics.median(step["epochs"]["seconds"] / step["epochs"]["count"] for step in starts)
-    batch = statistics.median(
-        fetch["seconds"] / fetch["batches"] for fetch in fetched
-    )  # no cure for this part
+    # The first batch has to be made in any case.
+    batch = statistics.median(fetch["seconds"] / fetch["batches"] for fetch in fetched)
     count = rank.fact("epochs", "count")
     saved = max(0.0, min(count * (pause - batch), rank.time["data"]))
     samples = Samples.of(rank, "start")
