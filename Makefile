@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
 PIP = -m pip install --quiet --disable-pip-version-check
-BENCHMARKS = plan feed packing scale disks links scaling local_learning endurance doctor ctc transducer demo an4
+BENCHMARKS = plan feed packing scale disks links scaling local_learning endurance doctor doctor_peers ctc transducer demo an4
 
 .PHONY: demo test lint bench bench-gpu
 
@@ -24,7 +24,7 @@ bench:
 bench-packing bench-scale bench-disks bench-links bench-local_learning bench-endurance bench-doctor bench-demo bench-an4: bench-%: $(VENV)/.run
 	$(VENV)/bin/python -m benchmarks.$* $(ARGS)
 
-bench-plan bench-feed bench-scaling bench-ctc bench-transducer: bench-%: $(PEERS)/.peers
+bench-plan bench-feed bench-scaling bench-doctor_peers bench-ctc bench-transducer: bench-%: $(PEERS)/.peers
 	$(PEERS)/bin/python -m benchmarks.$* $(ARGS)
 
 bench-gpu: $(VENV)/.dev

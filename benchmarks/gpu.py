@@ -24,7 +24,7 @@ def main() -> None:
             summary = run_legato("train", recipe, "--train", source, "--out", out, *settings).result
             ranks = [
                 [event for event in read_events(path) if event["kind"] == "step"][WARM_UP:-1]
-                for path in sorted((out / "trace").iterdir())
+                for path in sorted((out / "trace").glob("rank-*"))
             ]
             spans = [span for step in ranks[0] for span in step["spans"]]
             seconds = sum(span[-1] for span in spans)

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 import legato
 from legato.probe import tensors
 from legato.probe.operators import Census
+from legato.trace.events import read_events
 
 SCRIPT = """
 import os, random, sys, time, torch
@@ -120,18 +121,21 @@ def test_it_names_the_slow_sample_in_a_spawned_worker_and_ends_the_run(script, t
     assert not [p for p in psutil.process_iter(["cmdline"]) if str(script) in (p.info["cmdline"] or [])]
 
 
+def stalls_at_step_7(trace):
+    return any((event["kind"], event.get("step")) == ("stall", 7) for event in read_events(trace))
+
+
 def test_two_ranks_that_exchange_nothing_share_their_data_and_hang(script, cli, tmp_path):
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     with subprocess.Popen(
         words(tmp_path, *torchrun, script, "ranks", "stuck"), stderr=subprocess.DEVNULL
     ) as doctor:
         deadline = time.monotonic() + 100
-        while sum(b'"stall","step":7' in path.read_bytes() for path in tmp_path.rglob("rank-*")) < 2:
-            assert time.monotonic() < deadline
+        while time.monotonic() < deadline and sum(map(stalls_at_step_7, tmp_path.rglob("rank-*"))) < 2:
             time.sleep(0.2)
-        live = json.loads(cli("report", tmp_path, "--json").out)
+        live = cli("report", tmp_path, "--json")
         doctor.terminate()
-    for report in live, report_in(tmp_path):
+    for report in json.loads(live.out), report_in(tmp_path):
         kinds = [(one["kind"], one["rank"]) for one in report["findings"]]
         assert kinds[:3] == [("hang", 1), ("unsynced", None), ("duplicate-data", None)]
         assert "Rank 0 waits for the other ranks at step 7" in report["findings"][0]["evidence"]

@@ -183,3 +183,12 @@ def test_new_shapes_are_not_confused_with_large_ones(tmp_path):
         )
     assert found(tmp_path / "free") == []
     assert found(tmp_path / "costly") == [("new-shapes", None, gain(0.1))]
+
+
+@pytest.mark.parametrize(("ddp", "expected"), [(0, ["unsynced", "duplicate-data"]), (1, ["duplicate-data"])])
+def test_ranks_that_repeat_each_other_stay_equal_without_an_exchange(tmp_path, ddp, expected):
+    for rank in range(2):
+        facts = {"digests": [1.5], "traffic": {"ddp": ddp}}
+        write_rank(tmp_path, rank, 2, facts=facts, events=[weights(3, 1.0)])
+    write_machine(tmp_path)
+    assert [finding.kind for finding in judge(read_run([tmp_path]))] == expected

@@ -52,7 +52,7 @@ def test_several_ranks_train_and_score_like_one(store, held_out, tmp_path, head,
     assert curve(runs[ranks]) == pytest.approx(curve(runs[1]), rel=1e-4)
     assert many["valid"] == pytest.approx(one["valid"], rel=1e-4)
     torch.testing.assert_close(last_weights(runs[ranks]), last_weights(runs[1]), rtol=1e-3, atol=1e-5)
-    assert len(list((runs[ranks] / "trace").iterdir())) == ranks
+    assert len(list((runs[ranks] / "trace").glob("rank-*"))) == ranks
 
 
 def test_half_follows_exact_and_the_trace_shows_the_exchange_starting_in_backward(store, tmp_path):

@@ -72,7 +72,13 @@ class Fetches:
             self._streamed += len(times)
             usual = sorted(entry[0] for entry in times)[(len(times) - 1) // 2]
             slowest.update(seconds=seconds, ended=ended, usual=usual, leads=index is times[0][2])
-            sums = dict(spent, batches=1, samples=len(times), idle_pool=between["pool"])
+            sums = dict(
+                spent,
+                batches=1,
+                fastest=min(entry[0] for entry in times) * len(times),
+                samples=len(times),
+                idle_pool=between["pool"],
+            )
             self._send({"kind": "fetch", "pid": os.getpid(), "sums": sums, "slowest": slowest})
 
         return end

@@ -9,13 +9,19 @@ from legato.doctor.traces import Rank, Run, fact
 TOLERANCE = 1e-6  # unlike devices round differently
 LARGE = 0.2  # of the weights' bytes; less traffic is a metric or a flag
 FEWEST_BATCHES, NAMED = 3, 3
+CALL_THE_WRAPPER = (
+    "Call the DistributedDataParallel wrapper itself. A method of its .module, or of the bare model, "
+    "exchanges nothing."
+)
 
 
 def find(run: Run) -> Iterator[Finding]:
     ranks = [rank for rank in run.ranks if rank.steps]
     if len(ranks) > 1:
-        yield from _unsynced(ranks)
-        yield from _duplicates(ranks)
+        duplicates = list(_duplicates(ranks))
+        if not any(map(differ_by_design, ranks)):
+            yield from list(_drift(ranks)) or (_hidden_drift(ranks) if duplicates else [])
+        yield from duplicates
 
 
 def _traffic(rank: Rank, kind: str) -> float:
@@ -34,9 +40,18 @@ def differ_by_design(rank: Rank) -> str | None:
     return "the ranks take local steps and average now and then" if 0 < _traffic(rank, "sums") < 0.9 else None
 
 
-def _unsynced(ranks: list[Rank]) -> Iterator[Finding]:
-    if any(map(differ_by_design, ranks)):
-        return
+def _hidden_drift(ranks: list[Rank]) -> Iterator[Finding]:
+    """Ranks with one seed and the same batches stay equal without any exchange."""
+    exchanges = any(fact(step, "traffic", "ddp") for step in ranks[0].steps) or _traffic(ranks[0], "sums")
+    if ranks[0].start.get("backend") and ranks[0].events["weights"] and not exchanges:
+        evidence = (
+            "No gradients were exchanged. The weights are still equal only because every rank repeats the "
+            "same work, and will drift apart once the batches differ."
+        )
+        yield Finding("unsynced", evidence, CALL_THE_WRAPPER)
+
+
+def _drift(ranks: list[Rank]) -> Iterator[Finding]:
     checks = [{event["step"]: event["sums"] for event in rank.events["weights"]} for rank in ranks]
     if (step := max(set.intersection(*map(set, checks)), default=None)) is None:
         return
@@ -77,10 +92,7 @@ def _unsynced(ranks: list[Rank]) -> Iterator[Finding]:
         fix = "Broadcast rank 0's weights before the first step, and all-reduce every gradient."
     else:
         evidence += "No gradients were exchanged, so each rank trains a model of its own."
-        fix = (
-            "Call the DistributedDataParallel wrapper itself. A method of its .module, or of the bare "
-            "model, exchanges nothing."
-        )
+        fix = CALL_THE_WRAPPER
     odd = [rank.number for rank, differing in zip(ranks[1:], apart, strict=True) if differing]
     yield Finding("unsynced", evidence, fix, odd[0] if len(odd) == 1 and len(ranks) > 2 else None)
 

@@ -34,13 +34,9 @@ def find(run: Run, rank: Rank) -> Iterator[Finding]:
     fetch = rank.fact("fetch") if workers else {}
     pool = fetch.get("pool", 0) + fetch.get("idle_pool", 0)
     in_workers = bool(fetch) and pool > POOLED * fetch["cpu"] and pool > 0.15 * rank.seconds
-    pooled = own["pool"] > POOLED * own["cpu"] and (threads > 1 or run.size == 1)
-    # Python's own threads, such as those that prefetch, are no pool.
-    in_rank = (
-        pooled
-        and not Samples.of(rank, "fetch").seconds * (not workers)
-        and (threads > cores or (own["pool"] + own["cpu"] > 0 and threads == 1))
-    )
+    # With PyTorch on one thread, the pool is another library's, unless the script prefetches in threads.
+    foreign = threads == 1 and run.size == 1 and (workers or not Samples.of(rank, "fetch").seconds)
+    in_rank = own["pool"] > POOLED * own["cpu"] and (threads > cores or foreign)
     if running < machine.start["cores"] / 2 or waiting < CROWDED * running or not (in_workers or in_rank):
         return
     places = Samples.of(rank, "fetch").culprits() if in_workers else []
@@ -57,8 +53,13 @@ def find(run: Run, rank: Rank) -> Iterator[Finding]:
 
 
 def _uncrowded(rank: Rank, cores: float, in_workers: bool) -> float:
-    own = rank.fact("thread")
-    return max(own["cpu"], (own["cpu"] + rank.fact("fetch", "cpu") * in_workers) / cores)
+    """A thread that spins counts as busy, so samples are priced by the quickest, whose pool had its cores."""
+    own, loading = rank.fact("thread", "cpu"), 0.0
+    if in_workers:
+        fetches = [step["fetch"] for step in rank.steady if "fetch" in step]
+        quick = sorted(fetch["fastest"] / fetch["batches"] for fetch in fetches)[len(fetches) // 10]
+        loading = min(rank.fact("fetch", "cpu"), quick * rank.fact("fetch", "batches"))
+    return float(max(own, (own + loading) / cores))
 
 
 def from_outside(run: Run, machine: Machine) -> Iterator[Finding]:
