@@ -5,6 +5,7 @@ from traces import census, weights, write_machine, write_rank
 
 from legato.doctor.report import describe
 from legato.doctor.traces import read_run
+from legato.doctor.verdict import judge
 
 SITE = {"kind": "site", "id": "s", "frames": [["/home/model.py", 7, "decode"]], "tags": []}
 STEP = 0.097

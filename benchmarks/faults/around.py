@@ -83,7 +83,7 @@ def lengths_measured_every_epoch(fixed):
 def outputs_kept(fixed):
     model, kept = ConvNet(), []
     model.body.register_forward_hook(lambda *call: None if fixed else kept.append(call[2]))
-    train(model, epochs(loader_of()), steps=3 * kit.STEPS)
+    train(model, epochs(loader_of()), steps=2 * kit.STEPS)
 
 
 @case("memory-growth", timed=False)
@@ -94,7 +94,7 @@ def cache_in_a_worker(fixed):
         cache[0 if fixed else index] = kit.waveform(index, 2)
         return kit.features(index)
 
-    train(ConvNet(), epochs(loader_of(Clips(4096, load), num_workers=1)), steps=3 * kit.STEPS)
+    train(ConvNet(), epochs(loader_of(Clips(4096, load), num_workers=1)), steps=2 * kit.STEPS)
 
 
 @case("hang", timed=False)

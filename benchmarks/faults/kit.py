@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
-STEPS = int(os.environ.get("FAULT_STEPS", 48))
+STEPS = int(os.environ.get("FAULT_STEPS", 88))
 WARM_UP = min(8, STEPS)
 MELS, FRAMES, CLASSES = 40, 200, 30
 

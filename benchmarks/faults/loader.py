@@ -18,7 +18,7 @@ from benchmarks.faults.kit import Clips, ConvNet, case, epochs, loader_of, train
 def projected(index):
     power = kit.spectrogram(kit.waveform(index))
     mixing = np.random.default_rng(0).random((257, 257), np.float32) / 128
-    for _ in range(12):
+    for _ in range(4):
         power = power @ mixing
     return torch.from_numpy(np.log1p(power[:, : kit.MELS]))
 
@@ -78,8 +78,8 @@ def features_in_the_loop(fixed):
 
 @case("workers")
 def no_workers(fixed):
-    clips = Clips(load=partial(kit.costly_features, hop=40))
-    train(ConvNet(), epochs(loader_of(clips, num_workers=1 if fixed else 0)))
+    clips = Clips(load=partial(kit.costly_features, hop=80))
+    train(ConvNet(144), epochs(loader_of(clips, num_workers=int(fixed))))
 
 
 class Stream(IterableDataset):
@@ -92,7 +92,7 @@ class Stream(IterableDataset):
 
 @case("workers")
 def stream_without_workers(fixed):
-    train(ConvNet(), loader_of(Stream(partial(kit.costly_features, hop=48)), num_workers=int(fixed)))
+    train(ConvNet(144), loader_of(Stream(partial(kit.costly_features, hop=72)), num_workers=int(fixed)))
 
 
 def from_a_slow_disk(index, seconds=0.02):

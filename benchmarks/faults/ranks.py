@@ -24,9 +24,11 @@ def own_share(clips=None):
 
 
 def average(tensors):
-    for tensor in tensors:
-        dist.all_reduce(tensor)
-        tensor /= dist.get_world_size()
+    tensors = list(tensors)
+    flat = torch.cat([tensor.flatten() for tensor in tensors]) / dist.get_world_size()
+    dist.all_reduce(flat)
+    for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(mean.view_as(tensor))
 
 
 @case("straggler", rank=1, ranks=2)

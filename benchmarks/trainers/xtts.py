@@ -1,6 +1,6 @@
 """A small XTTS with random weights on LJSpeech, on several ranks of Coqui Trainer. Start it with torchrun.
 
-The trainer's ranks insist on CUDA, so three calls are redirected to Gloo. Its loop and its data are untouched.
+Its ranks insist on CUDA, so three calls are redirected to Gloo. Its loop and its data are as shipped.
 """
 
 import os

@@ -12,6 +12,7 @@ from legato.doctor.findings.finding import Finding, at, duration
 from legato.doctor.traces import Event, Rank, Run, fact, spent, total
 
 NOTICEABLE = 0.05  # of the time
+HANDOVER = 0.008  # seconds for a batch, at most
 CURED = 0.7  # of the loss; if more workers win back this much, they are the answer
 CACHE = (
     "Do that work once and store the result, or do it for the whole batch on the GPU. "
@@ -27,9 +28,18 @@ def find(run: Run, rank: Rank) -> Iterator[Finding]:
     slow, start = _slow_samples(rank), _epoch_starts(rank)
     yield from filter(None, [slow, start])
     wait = rank.time["data"] - sum(one.saved or 0 for one in (slow, start) if one)
+    wait -= 0 if run.own else _handing_over(rank)
     if wait > NOTICEABLE * rank.seconds and rank.fact("fetch", "seconds"):
         yield from _of_the_feed(rank, wait) if run.own else _of_the_loader(run, rank, wait)
     yield from _of_the_loop(run, rank)
+
+
+def _handing_over(rank: Rank) -> float:
+    """Taking batches from workers costs the loop some time, even if they keep up with ease."""
+    if not (workers := rank.totals.get("loader", [0])[0]):
+        return 0.0
+    keep_up = rank.fact("fetch", "seconds") < 0.5 * workers * rank.seconds
+    return float(rank.fact("fetch", "batches") * HANDOVER * (1 if keep_up else 1 / 3))
 
 
 def _of_the_loader(run: Run, rank: Rank, wait: float) -> Iterator[Finding]:

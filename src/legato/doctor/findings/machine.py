@@ -12,6 +12,7 @@ from legato.doctor.traces import Event, Machine, Run
 
 LEAST_GROWTH = 30e6  # bytes
 FEWEST_SAMPLES, PARTS = 8, 4
+KERNEL_BYTES, MOST_KERNELS = 2.5e6, 1024  # a CPU keeps kernels for each input shape, up to a limit
 DISTANT = 30 * 24 * 3600  # seconds; memory that lasts this long is no worry
 UNUSED = 0.02
 THROTTLED = 0.85  # of the top clock; many healthy cards sit at their power cap just below it
@@ -52,6 +53,9 @@ def _memory_growth(run: Run, machine: Machine, samples: list[Event], measure: st
         > len(samples) / 2
     }
     if not (rate := sum(rates.values())):
+        return None
+    shapes = sum(min(MOST_KERNELS, rank.fact("new_shapes")) for rank in run.timed if not rank.on_gpu)
+    if rate * (samples[-1]["unix_time"] - samples[0]["unix_time"]) < KERNEL_BYTES * shapes:
         return None
     room = max(0, min(samples[-1]["available"], machine.start["memory"] - max(samples[-1][measure].values())))
     if room / rate > DISTANT:
