@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
 PIP = -m pip install --quiet --disable-pip-version-check
-BENCHMARKS = plan feed packing scale disks links scaling local_learning endurance doctor doctor_peers ctc transducer demo an4
+BENCHMARKS = plan feed packing scale disks links scaling local_learning endurance doctor doctor_peers ctc transducer demo an4 \
+	streaming arithmetic whisper wav2vec2
 
 .PHONY: demo test lint bench bench-gpu
 
@@ -21,11 +22,14 @@ lint: $(VENV)/.dev
 bench:
 	for name in $(BENCHMARKS); do $(MAKE) bench-$$name || exit; done
 
-bench-packing bench-scale bench-disks bench-links bench-local_learning bench-endurance bench-doctor bench-demo bench-an4: bench-%: $(VENV)/.run
+bench-packing bench-scale bench-disks bench-links bench-local_learning bench-endurance bench-doctor bench-demo bench-an4 bench-arithmetic: bench-%: $(VENV)/.run
 	$(VENV)/bin/python -m benchmarks.$* $(ARGS)
 
-bench-plan bench-feed bench-scaling bench-doctor_peers bench-ctc bench-transducer: bench-%: $(PEERS)/.peers
+bench-plan bench-feed bench-scaling bench-doctor_peers bench-ctc bench-transducer bench-whisper bench-wav2vec2: bench-%: $(PEERS)/.peers
 	$(PEERS)/bin/python -m benchmarks.$* $(ARGS)
+
+bench-streaming: $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.streaming $(ARGS)
 
 bench-gpu: $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.gpu $(ARGS)

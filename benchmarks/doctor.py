@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import math
 import os
 import re
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.common import announce, print_table, scratch
@@ -74,33 +76,28 @@ def diagnose(names: list[str], folder: Path) -> None:
 
 
 def overhead(folder: Path, rounds: int) -> None:
-    """Pairs of runs in alternating order, since the machine drifts by more than the probe costs."""
-    rows = []
-    for name in "fixed_window", "slower_device":
-        pairs = []
-        for number in range(rounds):
-            order = (None, folder / "overhead")[:: (-1) ** number]
-            times = {
-                out is not None: run(name, name == "slower_device", out, FAULT_STEPS="120") for out in order
-            }
-            pairs.append((times[False], times[True] / times[False] - 1))
-        bare, extra = zip(*pairs, strict=True)
-        rows.append(
-            [
-                name,
-                f"{1000 * statistics.median(bare):.0f}",
-                f"{statistics.median(extra):+.1%}",
-                f"{min(extra):+.1%} to {max(extra):+.1%}",
-            ]
-        )
-    print_table(["Script", "Step, ms", "Median overhead", "Range"], rows)
+    """The machine drifts by more than the probe costs, so both run at once, on a core each, and swap."""
+
+    def pinned(core: int, out: Path | None) -> float:
+        os.sched_setaffinity(0, {core})  # this thread's, which its children inherit
+        return run("fixed_window", False, out, FAULT_STEPS="200") or math.nan
+
+    cores, pairs = sorted(os.sched_getaffinity(0))[:2], []
+    for number in range(rounds):
+        with ThreadPoolExecutor(2) as pool:
+            bare, watched = pool.map(pinned, cores[:: (-1) ** number], (None, folder / "overhead"))
+        pairs.append((bare, watched / bare - 1))
+    bare, extra = zip(*pairs, strict=True)
+    spread = f"{min(extra):+.1%} to {max(extra):+.1%}"
+    row = [f"{1000 * statistics.median(bare):.0f}", f"{statistics.median(extra):+.1%}", spread]
+    print_table(["Step, ms", "Median overhead", "Range"], [row])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="*", help="scripts or kinds; by default all, and the overhead")
     parser.add_argument("--keep", type=Path, help="a folder for the reports")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=8)
     options = parser.parse_args()
     announce("The doctor on planted faults", "torch")
     with scratch() as folder:

@@ -34,23 +34,23 @@ class Measured:
     parameters: int
 
 
-def train_legato(job: Job) -> Measured:
+def time_recipe(recipe: str, source: Path, run: Path, warm_up: int, steps: int, settings: dict) -> Measured:
     """The real `legato.train`, timed by its own trace. Only the last step's checkpoint is left out."""
     train, imports = legato.train, memory_mb("VmRSS")
     logging.getLogger("legato").setLevel(logging.ERROR)
-    settings = {
-        "precision": job.precision,
-        "batch.seconds": job.batch_seconds,
-        "train.steps": job.warm_up + job.steps + 1,
-        "augment.speeds": [1.0],
-    }
-    summary = train(f"conformer-{job.head}", job.source, out=job.run, settings=settings, ranks=1)
-    events = read_events(job.run / "trace" / "rank-0.jsonl")
-    steps = [event for event in events if event["kind"] == "step"][job.warm_up : -1]
-    spans = [span for step in steps for span in step["spans"]]
+    settings = {"train.steps": warm_up + steps + 1, "augment.speeds": [1.0]} | settings
+    summary = train(recipe, source, out=run, settings=settings, ranks=1)
+    events = read_events(run / "trace" / "rank-0.jsonl")
+    timed = [event for event in events if event["kind"] == "step"][warm_up:-1]
+    spans = [span for step in timed for span in step["spans"]]
     seconds, waiting = sum(s[1] for s in spans), sum(s[1] for s in spans if s[0] == Cause.DATA)
-    speed = sum(step["audio"] for step in steps) / seconds
+    speed = sum(step["audio"] for step in timed) / seconds
     return Measured(speed, memory_mb(), imports, waiting / seconds, summary["parameters"])
+
+
+def train_legato(job: Job) -> Measured:
+    settings = {"precision": job.precision, "batch.seconds": job.batch_seconds}
+    return time_recipe(f"conformer-{job.head}", job.source, job.run, job.warm_up, job.steps, settings)
 
 
 def train_peer(job: Job) -> Measured:

@@ -19,6 +19,10 @@ def build(head, **settings):
     return load_recipe(f"conformer-{head}-tiny", SMALL | quiet | settings).model.build(ALPHABET)
 
 
+def tokens_of(clips):
+    return [[emission.token for emission in clip] for clip in clips]
+
+
 def count(module):
     return sum(parameter.numel() for parameter in module.parameters())
 
@@ -64,7 +68,9 @@ def test_batched_ctc_decoding_equals_the_definition():
     torch.manual_seed(0)
     scores, frames = torch.randn(6, 30, 3), torch.tensor([30, 1, 7, 29, 15, 2])
     best = [row[:length].argmax(1).tolist() for row, length in zip(scores, frames, strict=True)]
-    assert greedy_ctc(scores, frames) == [[token for token, _ in groupby(row) if token] for row in best]
+    assert tokens_of(greedy_ctc(scores, frames)) == [
+        [token for token, _ in groupby(row) if token] for row in best
+    ]
 
 
 @pytest.mark.parametrize("blank_bias", [-9.0, 0.6, 1.0])
@@ -84,4 +90,4 @@ def test_batched_transducer_decoding_equals_one_frame_at_a_time(blank_bias):
                 predicted, state = task.predict(torch.tensor([[token]]), state)
         expected.append(tokens)
     assert any(expected)
-    assert greedy_transducer(task, encoded, frames) == expected
+    assert tokens_of(greedy_transducer(task, encoded, frames)) == expected

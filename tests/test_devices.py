@@ -55,6 +55,8 @@ def step_on_meta(task, store, folder, optimizer="adamw", precision="fp32"):
     [
         (lambda: conformer("transducer"), "adamw", "fp32"),
         (lambda: conformer("ctc"), "muon", "fp32"),
+        (lambda: load_recipe("deepspeech-tiny").model.build(Characters(" adefimor")), "adam", "fp32"),
+        (lambda: load_recipe("streaming-convnet-tiny").model.build(Characters(" adefimor")), "sgd", "fp32"),
         (TwoTerms, "radam", "fp16"),
         (Troubled, "sgd", "bf16"),
         (Gan, "adam", "fp32"),

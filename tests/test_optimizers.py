@@ -52,7 +52,7 @@ def test_steps_equal_pytorchs_and_cancelled_ones_leave_no_trace(name):
 )
 def test_schedules(name, expected):
     schedule = ScheduleSettings(name=name, warmup=0.2, floor=0.1)
-    assert [schedule.factor(seen, 100) for seen in (10, 20, 60, 100)] == pytest.approx(expected)
+    assert [schedule.factor(seen, 100, 1.0) for seen in (10, 20, 60, 100)] == pytest.approx(expected)
 
 
 def test_the_fp16_scale_halves_on_overflow_and_doubles_after_a_calm():

@@ -17,25 +17,29 @@ def test_no_word_is_cut_or_lost_and_no_piece_is_too_long(timings, blocks):
     audio = np.concatenate(
         [*(part for word, pause in timings for part in (tone(700, word), hiss(pause))), hiss(3)]
     )
-    parts = list(pieces(np.array_split(audio, blocks), RATE, longest=2.5))
+    parts = list(cut(np.array_split(audio, blocks), RATE, longest=2.5))
     assert max(map(len, parts)) <= 2.5 * RATE
     assert sum((np.abs(part) > 0.1).sum() for part in parts) == (np.abs(audio) > 0.1).sum()
     loud = [np.flatnonzero(np.abs(part) > 0.1) for part in parts]
     assert sum(1 + (np.diff(samples) > 100).sum() for samples in loud) == len(timings)
 
 
+def cut(*arguments, **keywords):
+    return [piece for _, piece in pieces(*arguments, **keywords)]
+
+
 def test_a_short_recording_is_left_whole():
     audio = np.concatenate([hiss(1), tone(700, 0.3), hiss(1), tone(700, 0.3)])
-    (piece,) = pieces([audio], RATE, longest=3)
+    (piece,) = cut([audio], RATE, longest=3)
     np.testing.assert_array_equal(piece, audio)
 
 
 def test_sound_without_a_pause_is_cut_and_all_kept():
     audio = tone(700, 30) * (1.5 + np.sin(np.arange(30 * RATE) / 300)).astype(np.float32) / 2
-    parts = list(pieces([audio], RATE, longest=4))
+    parts = list(cut([audio], RATE, longest=4))
     assert max(map(len, parts)) <= 4 * RATE
     np.testing.assert_array_equal(np.concatenate(parts), audio)
 
 
 def test_long_silence_gives_nothing():
-    assert list(pieces([hiss(60), np.zeros(60 * RATE, np.float32)], RATE, longest=3)) == []
+    assert list(cut([hiss(60), np.zeros(60 * RATE, np.float32)], RATE, longest=3)) == []

@@ -18,10 +18,13 @@ _HOMES = {
     "Phase": "task",
     "Plan": "batching.plan",
     "Score": "task",
+    "Search": "decoding.search",
     "Sizes": "task",
     "Store": "store.reader",
     "Surroundings": "batching.noise",
     "Task": "task",
+    "average": "api.averaging",
+    "export": "api.exporting",
     "load": "api.model",
     "pack": "store.packing",
     "train": "api.train",
@@ -30,12 +33,15 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from legato.api.averaging import average as average
+    from legato.api.exporting import export as export
     from legato.api.model import load as load
     from legato.api.train import train as train
     from legato.batching.feed import Feed as Feed
     from legato.batching.noise import Surroundings as Surroundings
     from legato.batching.plan import Plan as Plan
     from legato.corpus.source import Corpus as Corpus
+    from legato.decoding.search import Search as Search
     from legato.errors import LegatoError as LegatoError
     from legato.ops.transducer import transducer_loss as transducer_loss
     from legato.store.packing import pack as pack

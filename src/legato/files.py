@@ -81,6 +81,12 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove_partial(folder: Path) -> None:
+    """What a process that was killed while writing has left."""
+    for abandoned in folder.glob(f".*{PARTIAL}"):
+        remove(abandoned)
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8")

@@ -65,6 +65,8 @@ def choose(
         batch = recipe.batch.seconds
     elif before:
         batch = before.batch_seconds
+    elif recipe.batch.clips:
+        batch = round(recipe.batch.clips * world.ranks * float(clips.seconds[usable].mean()), 2)
     else:
         batch = _batch_seconds(task, world.ranks, memory, clips.seconds[usable], tokens[usable])
     return Choices(batch, memory, precision, device)

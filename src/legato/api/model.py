@@ -1,7 +1,9 @@
 """`legato.load`: a trained model, ready to transcribe and to be scored."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,60 +11,53 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from legato.api.budget import fits_within, memory_budget
-from legato.api.run_folder import RECIPE
+from legato.api import evaluation, model_folder
+from legato.api.building import saved_task
+from legato.api.samples import as_samples
+from legato.api.streaming import Stream, why_not_streaming
 from legato.corpus.audio import resample, stream
 from legato.corpus.source import PathLike
-from legato.decoding.pauses import pieces
+from legato.decoding.pauses import SLACK, pieces
+from legato.decoding.search import GREEDY, Search
+from legato.decoding.words import Heard, Word
 from legato.distributed.devices import device_for, share_of_cores
-from legato.distributed.world import World
 from legato.errors import LegatoError
-from legato.files import read_versioned, write_json
-from legato.models.recognition import RecognitionTask
-from legato.progress import Bar
-from legato.recipes.loading import load_recipe
+from legato.models.pretrained import hub
+from legato.models.pretrained.wav2vec2 import Wav2Vec2Settings
+from legato.models.pretrained.whisper import WhisperSettings
+from legato.models.recognition import Decoder, RecognitionTask
+from legato.models.scratch import ScratchTask
 from legato.store.packing import Source, open_source
-from legato.text.files import saved_tokenizer
+from legato.text import scripts
 from legato.training.checkpoints import WEIGHTS, load_weights
-from legato.training.history import finite
-from legato.training.scoring import SECONDS_PER_RANK, Scorer
+from legato.training.scoring import SECONDS_PER_RANK
 
-VERSION = 1
-HEADER = "model.json"
 LONGEST_PIECE = 30.0  # seconds, whatever the model was trained on: attention grows with the square
 
-
-def write_header(folder: Path, longest_clip: float) -> None:
-    write_json(folder / HEADER, {"kind": "model", "version": VERSION, "longest_clip": longest_clip})
-
-
-def find_model(path: Path) -> Path:
-    """The model folder that `path` is, or that the run at `path` has."""
-    folder = path / "model" if (path / "model" / HEADER).is_file() else path
-    if not (folder / HEADER).is_file():
-        problem = "is not a run folder or its model/ folder" if path.exists() else "does not exist"
-        raise LegatoError(f"{path} {problem}. Give the --out of a `legato train`.")
-    read_versioned(folder / HEADER, "model", VERSION)
-    if not (folder / WEIGHTS).is_file():
-        raise LegatoError(f"{folder} has no weights yet. They are written with the run's first checkpoint.")
-    return folder
+Audio = PathLike | np.ndarray | torch.Tensor
+Piece = tuple[int, np.ndarray]  # after the number of its first sample
 
 
 def load(path: PathLike, device: torch.device | str | None = None) -> "Model":
-    """Load a run folder or its `model/` folder, by default onto a GPU if there is one."""
+    """Load a run folder, its `model/` folder, or a Hugging Face checkpoint; by default onto a GPU."""
     if device is not None and torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise LegatoError(f"PyTorch sees no GPU here, so it cannot use {device}. Leave the device out.")
-    folder = find_model(Path(path))
-    settings = load_recipe(folder / RECIPE).model
-    if settings is None:
-        raise LegatoError(
-            f"{path} was trained from a Task in Python, which Legato cannot rebuild. "
-            f"Make the task, and give it safetensors.torch.load_file({str(folder / WEIGHTS)!r})."
-        )
-    task = settings.build(saved_tokenizer(folder, settings.text.lowercase))
-    load_weights(task, folder / WEIGHTS)
-    longest = read_versioned(folder / HEADER, "model", VERSION)["longest_clip"]
-    return Model(task, device_for() if device is None else torch.device(device), longest)
+    device = device_for() if device is None else torch.device(device)
+    if not model_folder.is_own(Path(path)) and hub.is_checkpoint(Path(path)):
+        return Model(_checkpoint(str(path)), device, LONGEST_PIECE)
+    folder = model_folder.find_model(Path(path))
+    task = saved_task(model_folder.settings_of(folder), folder)
+    if isinstance(task, ScratchTask):
+        load_weights(task, folder / WEIGHTS)
+    return Model(task, device, model_folder.longest_clip(folder))
+
+
+def _checkpoint(source: str) -> RecognitionTask:
+    if (family := hub.family_of(source)) == "wav2vec2":
+        return Wav2Vec2Settings(pretrained=source).open(source)
+    if family != "whisper":
+        raise LegatoError(f"{source} is a {family} model. Legato runs whisper and wav2vec2.")
+    return WhisperSettings(pretrained=source, language=None).open(source)
 
 
 class Model:
@@ -70,31 +65,69 @@ class Model:
 
     def __init__(self, task: RecognitionTask, device: torch.device, longest_clip: float) -> None:
         self.task, self.sample_rate = task.to(device).eval(), task.sample_rate
-        self._device, self._longest = device, min(longest_clip, LONGEST_PIECE)
+        self._device, self._longest = device, min(longest_clip, LONGEST_PIECE, task.window_seconds)
+        self._decoder = lru_cache(2)(task.decoder)  # a language model is slow to read
 
-    def transcribe(self, audio: PathLike | np.ndarray | torch.Tensor, sample_rate: int | None = None) -> str:
+    def transcribe(self, audio: Audio, sample_rate: int | None = None, search: Search = GREEDY) -> str:
         """The text of a file, or of mono samples at `sample_rate` (by default the model's).
 
-        Audio longer than the clips that the model was trained on is cut at pauses as it is read.
+        Audio longer than the clips that the model was trained on is cut at pauses as it is read, unless the
+        model can stream.
         """
+        return " ".join(one.text for one in self._hear(audio, sample_rate, search, False) if one.text)
+
+    def words(self, audio: Audio, sample_rate: int | None = None, search: Search = GREEDY) -> list[Word]:
+        """The same as words, each with its `text`, `start` and `end` in seconds."""
+        return [word for one in self._hear(audio, sample_rate, search, True) for word in one.words]
+
+    def stream(self, sample_rate: int | None = None) -> Stream:
+        return Stream(self.task, sample_rate or self.sample_rate)
+
+    def evaluate(
+        self,
+        source: Source,
+        search: Search = GREEDY,
+        *,
+        plain: bool = False,
+        worst: int = 0,
+        hypotheses: PathLike | None = None,
+    ) -> dict[str, Any]:
+        """`clips`, `seconds`, `wer`, `cer` and `loss` of a corpus, the rate that `leads`, and the `worst`.
+
+        `plain` ignores case and punctuation. `hypotheses` is a file that gets a JSON line for each clip.
+        """
+        decode, tidy = self._decoder(search, False), scripts.plain if plain else None
+        score, store = (
+            partial(self.task.score, decode=decode, tidy=tidy),
+            open_source(source, self.sample_rate),
+        )
+        return evaluation.evaluate(self.task, store, self._device, score, worst, hypotheses)
+
+    def tune(self, source: Source, search: Search) -> dict[str, float]:
+        """The `lm_alpha` and `lm_beta` with the fewest errors on a held-out corpus, and its error rates."""
+        return evaluation.tune(self.task, open_source(source, self.sample_rate), self._device, search)
+
+    def _hear(self, audio: Audio, rate: int | None, search: Search, times: bool) -> Iterator[Heard]:
         if isinstance(audio, str | os.PathLike):
             blocks: Iterable[np.ndarray] = stream(Path(audio), self.sample_rate)
         else:
-            blocks = [resample(_samples(audio), sample_rate or self.sample_rate, self.sample_rate)]
+            blocks = [resample(as_samples(audio), rate or self.sample_rate, self.sample_rate)]
         with share_of_cores():
-            groups = self._groups(pieces(blocks, self.sample_rate, self._longest))
-            return " ".join(text for group in groups for text in self._recognise(group) if text)
+            if search == GREEDY and not why_not_streaming(self.task):
+                yield self._streamed(blocks)
+                return
+            decode, slack = self._decoder(search, times), min(SLACK, self.task.window_seconds / self._longest)
+            for group in self._groups(pieces(blocks, self.sample_rate, self._longest, slack)):
+                yield from self._recognise(group, decode)
 
-    def evaluate(self, source: Source) -> dict[str, Any]:
-        """`clips`, `seconds`, `wer`, `cer` and `loss` of a corpus. Every clip is decoded whole."""
-        store, world = open_source(source, self.sample_rate), World(self._device)
-        scorer = Scorer(self.task, store, world, fits_within(self.task, memory_budget(self.task, world)))
-        with share_of_cores(), Bar("Scoring", scorer.steps) as bar:
-            measures = {name: finite(value) for name, value in scorer(bar.update).measures.items()}
-        return {"clips": len(store), "seconds": float(store.seconds.sum()), **measures}
+    def _streamed(self, blocks: Iterable[np.ndarray]) -> Heard:
+        live = self.stream()
+        emissions = [one for block in blocks for one in live.emissions(block)]
+        text, words = self.task.heard([*emissions, *live.emissions(np.zeros(0, np.float32), last=True)])
+        return Heard(text, [_shifted(word, 0, math.inf) for word in words])
 
-    def _groups(self, parts: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
-        group: list[np.ndarray] = []
+    def _groups(self, parts: Iterable[Piece]) -> Iterator[list[Piece]]:
+        group: list[Piece] = []
         for part in parts:
             group.append(part)
             if len(group) * self._longest >= SECONDS_PER_RANK[self._device.type]:
@@ -103,19 +136,15 @@ class Model:
         if group:
             yield group
 
-    @torch.no_grad()
-    def _recognise(self, group: list[np.ndarray]) -> list[str]:
-        audio = pad_sequence([torch.tensor(part) for part in group], batch_first=True)
-        lengths = torch.tensor([len(part) for part in group])
-        return self.task.recognise(audio.to(self._device), lengths.to(self._device))
+    def _recognise(self, group: list[Piece], decode: Decoder) -> Iterator[Heard]:
+        audio = pad_sequence([torch.tensor(part) for _, part in group], batch_first=True)
+        lengths = torch.tensor([len(part) for _, part in group])
+        with torch.no_grad():
+            heard = decode(*self.task.listen(audio.to(self._device), lengths.to(self._device)))
+        for (first, part), one in zip(group, heard, strict=True):
+            begin, length = first / self.sample_rate, len(part) / self.sample_rate
+            yield Heard(one.text, [_shifted(word, begin, length) for word in one.words])
 
 
-def _samples(audio: np.ndarray | torch.Tensor) -> np.ndarray:
-    if isinstance(audio, torch.Tensor) and audio.is_floating_point():
-        audio = audio.float()  # NumPy has no bf16
-    samples = audio.detach().cpu().numpy() if isinstance(audio, torch.Tensor) else np.asarray(audio)
-    if samples.ndim != 1 or not (samples.dtype.kind == "f" or samples.dtype == np.int16):
-        raise LegatoError(f"Give one channel of float or int16 samples, not {samples.dtype} {samples.shape}.")
-    if not np.isfinite(samples).all():
-        raise LegatoError("The audio has NaN or infinite samples.")
-    return samples / np.float32(32768) if samples.dtype == np.int16 else samples.astype(np.float32)
+def _shifted(word: Word, begin: float, length: float) -> Word:
+    return Word(word.text, *(round(begin + min(float(time), length), 3) for time in (word.start, word.end)))

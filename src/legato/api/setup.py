@@ -7,29 +7,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from legato.api import budget
-from legato.api.inspection import model_of, tokenizer_for
-from legato.api.model import find_model, write_header
-from legato.api.run_folder import RECIPE, Choices, Identity, RunFolder
+from legato.api.building import model_of
+from legato.api.model_folder import has_weights, write_header
+from legato.api.run_folder import Choices, Identity, RunFolder
 from legato.api.screening import check
+from legato.api.transfer import starting_task
 from legato.batching import plan as planning
 from legato.batching.noise import Surroundings
 from legato.distributed.world import World
 from legato.errors import LegatoError
 from legato.files import atomic, fingerprint
-from legato.models.recognition import RecogniserSettings, RecognitionTask
+from legato.models.recognition import RecognitionTask
 from legato.progress import log
-from legato.recipes.loading import load_recipe
 from legato.recipes.schema import Recipe
 from legato.store.mix import Mix
 from legato.store.packing import Source, open_source
 from legato.store.reader import Store
 from legato.store.screening import KEPT, SET_ASIDE, Screening
 from legato.task import Task
-from legato.text.files import saved_tokenizer
-from legato.training.checkpoints import WEIGHTS, load_weights
 
 LISTS = {SET_ASIDE: "set_aside.jsonl", KEPT: "suspect.jsonl"}
 EXTENT_SECONDS = 500.0  # 16 MB at 16 kHz, of whose reading a seek is a sixteenth
@@ -65,14 +62,15 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     recipe, folder = request.recipe, RunFolder(request.out)
     folder.check_recipe(recipe)
     folder.check_start(request.init)
-    rate = model_of(recipe).features.sample_rate if request.task is None else request.task.sample_rate
+    rate = model_of(recipe).sample_rate if request.task is None else request.task.sample_rate
     if (weights := recipe.data.weights) is not None and len(weights) != len(request.train):
         raise LegatoError(
             f"data.weights has {len(weights)} values for {len(request.train)} --train. Match them."
         )
     train = Mix([open_source(source, rate) for source in request.train])
     valid = None if request.valid is None else open_source(request.valid, rate)
-    task, surroundings = _task(request, folder, train).to(world.device), _surroundings(recipe, rate)
+    task = starting_task(recipe, request.task, request.init, folder, train).to(world.device)
+    surroundings = _surroundings(recipe, rate)
     around = [store.fingerprint for store in surroundings.stores] if surroundings else []
     identity = Identity(
         _shapes(task), train.fingerprint, valid.fingerprint if valid else None, planning.VERSION, around
@@ -88,6 +86,8 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     if world.leads:
         held.enter_context(folder.locked())
         _claim(request, folder, task, identity, choices, train, checked.screening)
+    if isinstance(task, RecognitionTask) and not has_weights(folder.model):
+        task.advise(train.seconds[usable], tokens[usable], choices.batch_seconds)
     terms = list(task.counts(checked.sizes))
     return Setup(recipe, folder, task, train, valid, plan, terms, choices, surroundings)
 
@@ -112,40 +112,6 @@ def _surroundings(recipe: Recipe, rate: int) -> Surroundings | None:
     return Surroundings(*stores, noise_share=noise.share, snr_db=noise.snr_db, room_share=rooms.share)
 
 
-def _task(request: Request, folder: RunFolder, train: Mix) -> Task:
-    # Once a run has weights of its own, the model it started from may be gone.
-    start = find_model(request.init) if request.init and not (folder.model / WEIGHTS).exists() else None
-    task = request.task
-    if task is None:
-        model = model_of(request.recipe)
-        if start is not None:
-            _check_start(start, model)
-        saved = folder.model if folder.claimed else start
-        if saved is None:
-            tokenizer = tokenizer_for(model, train)
-        else:
-            tokenizer = saved_tokenizer(saved, model.text.lowercase)
-        torch.manual_seed(request.recipe.seed)
-        task = model.build(tokenizer)
-    if start is not None:
-        load_weights(task, start / WEIGHTS)
-        log.info(f"Starting from all the weights of {start}")
-    return task
-
-
-def _check_start(start: Path, model: RecogniserSettings) -> None:
-    """Weights of the right shapes may still have been trained on other features or tokens."""
-    if (theirs := load_recipe(start / RECIPE).model) is None:
-        return
-    for key, value in theirs.features:
-        if value != (ours := getattr(model.features, key)):
-            raise LegatoError(
-                f"{start} has model.features.{key}={value}, and the recipe has {ours}. Match them."
-            )
-    if theirs.text != model.text:
-        log.warning(f"The tokenizer is that of {start}, whatever model.text says.")
-
-
 def _shapes(task: Task) -> str:
     return fingerprint({name: list(tensor.shape) for name, tensor in task.state_dict().items()})
 
@@ -165,7 +131,7 @@ def _claim(
     if not folder.claimed:
         write_header(folder.model, float(train.seconds[screening.usable].max()))
         if isinstance(task, RecognitionTask):
-            task.tokenizer.save(folder.model)
+            task.save_parts(folder.model)
     trained = ", ".join(str(_name(source)) for source in request.train)
     names = {"task": type(task).__name__, "train": trained, "valid": _name(request.valid)}
     names["init"] = folder.start() if folder.claimed else _name(request.init and request.init.resolve())

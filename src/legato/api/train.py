@@ -13,6 +13,7 @@ from typing import Any, cast
 import torch
 
 from legato.api.budget import agreed
+from legato.api.model_folder import publish
 from legato.api.setup import Request, Setup, set_up
 from legato.api.summary import announce, summarise
 from legato.batching.feed import Feed
@@ -26,7 +27,7 @@ from legato.doctor.output import write_report
 from legato.doctor.report import describe
 from legato.doctor.traces import read_run
 from legato.errors import LegatoError
-from legato.files import fingerprint, full_disk, write_json
+from legato.files import fingerprint, full_disk, remove_partial, write_json
 from legato.machine import bound_kernel_cache, keep_freed_memory
 from legato.progress import Bar, log
 from legato.recipes.files import PATH_KEYS, flatten
@@ -132,11 +133,10 @@ def _run(setup: Setup, world: World) -> History:
     precision = Precision(cast(Name, setup.choices.precision), world.device)
     if world.device.type == "cpu" and precision.name != "fp32":
         bound_kernel_cache()
+    make_model = partial(publish, recipe.model, folder.model)
     with (
         closing(_updater(setup, world, precision)) as updater,
-        closing(
-            Checkpoints(folder.path / "checkpoints", folder.model, recipe.checkpoint.keep)
-        ) as checkpoints,
+        closing(Checkpoints(folder.path / "checkpoints", recipe.checkpoint.keep, make_model)) as checkpoints,
     ):
         world.leader_first(lambda: checkpoints.set_aside_damaged() if world.leads else None)
         history = checkpoints.restore(task, updater.restore)
@@ -145,6 +145,7 @@ def _run(setup: Setup, world: World) -> History:
             world.watchdog.watch(lambda: (0, 0))
         world.copy_from_leader(chain(task.parameters(), updater.buffers()))
         if world.leads:
+            remove_partial(folder.model)
             checkpoints.tidy(history)
         steps = range(history.step, recipe.train.length(setup.plan.steps_per_epoch))
         announce(setup, world, steps)
@@ -196,6 +197,7 @@ def _loop(
                 recorder=recorder,
                 history=history,
                 every=every,
+                kept_best=recipe.checkpoint.best,
                 world=world,
             ).run()
         monitor.tick()

@@ -7,7 +7,21 @@ from typing import Annotated
 import typer
 
 from legato import __version__
-from legato.cli import cache, demo, doctor, evaluate, inspect, pack, plan, recipes, report, train, transcribe
+from legato.cli import (
+    cache,
+    convert,
+    demo,
+    doctor,
+    evaluate,
+    export,
+    inspect,
+    pack,
+    plan,
+    recipes,
+    report,
+    train,
+    transcribe,
+)
 from legato.errors import LegatoError, RankFailed
 
 app = typer.Typer(
@@ -20,7 +34,11 @@ for command in (
     train.train,
     plan.plan,
     evaluate.evaluate,
+    evaluate.tune,
     transcribe.transcribe,
+    export.average,
+    export.export,
+    convert.convert,
     recipes.recipes,
     report.report,
 ):

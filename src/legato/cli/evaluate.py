@@ -1,30 +1,82 @@
-"""`legato evaluate`"""
+"""`legato evaluate` and `legato tune`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from legato.cli.output import MODEL_HELP, SOURCE_HELP, AsJson, print_json
+from legato.cli.output import SOURCE_HELP, AsJson, ModelPath, print_json
 from legato.cli.reading import MakeCorpus, reads_corpora
+from legato.cli.searching import Lexicon, Width, searches
+from legato.decoding.search import Search
+
+Source = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)]
 
 
+@searches
 @reads_corpora
 def evaluate(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)],
+    model: ModelPath,
+    source: Source,
+    worst: Annotated[
+        int, typer.Option(metavar="N", min=0, help="List the N clips with the most errors.")
+    ] = 5,
+    hypotheses: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a JSON line for every clip.")
+    ] = None,
+    plain: Annotated[bool, typer.Option("--plain", help="Ignore case and punctuation.")] = False,
     as_json: AsJson = False,
     *,
     corpus: MakeCorpus,
+    search: Search,
 ) -> None:
     """Score a model on a corpus."""
     from legato.api.model import load
     from legato.progress import amount, plural
     from legato.training.scoring import describe
 
-    result = load(model).evaluate(corpus(source))
+    result = load(model).evaluate(corpus(source), search, plain=plain, worst=worst, hypotheses=hypotheses)
+    if as_json:
+        print_json(result)
+        return
+    clips, seconds, leads, rows = map(result.pop, ("clips", "seconds", "leads", "worst"))
+    print(f"{describe(result, leads)} on {plural(clips, 'clip')} ({amount(seconds)})")
+    if rows:
+        print("\nThe most errors, as [-said-]{+heard+}:")
+    for row in rows:
+        _print_clip(row, leads)
+
+
+def _print_clip(row: dict[str, Any], leads: str) -> None:
+    from legato.progress import plural, printable
+
+    unit, space = ("word", " ") if leads == "wer" else ("character", "")
+    stretches = (
+        said if said == heard else f"[-{said}-]" * bool(said) + f"{{+{heard}+}}" * bool(heard)
+        for said, heard in row["aligned"]
+    )
+    print(printable(f"  {row['id']}: {row[f'{unit}_errors']} in {plural(row[f'{unit}s'], unit)}"))
+    print(printable(f"    {space.join(stretches)}"))
+
+
+@reads_corpora
+def tune(
+    model: ModelPath,
+    source: Source,
+    lm: Annotated[Path, typer.Option(metavar="FILE", help="An ARPA or KenLM model.")],
+    lexicon: Lexicon = None,
+    beam_width: Width = None,
+    as_json: AsJson = False,
+    *,
+    corpus: MakeCorpus,
+) -> None:
+    """Find the best --lm-alpha and --lm-beta on validation data."""
+    from legato.api.model import load
+    from legato.training.scoring import describe
+
+    result = load(model).tune(corpus(source), Search(beam_width, lm, lexicon))
     if as_json:
         print_json(result)
     else:
-        clips, seconds = result.pop("clips"), result.pop("seconds")
-        print(f"{describe(result)} on {plural(clips, 'clip')} ({amount(seconds)})")
+        alpha, beta = result.pop("lm_alpha"), result.pop("lm_beta")
+        print(f"{describe(result)} with --lm-alpha {alpha:g} --lm-beta {beta:g}")

@@ -1,17 +1,21 @@
 """Results on standard output."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 SOURCE_HELP = "A store, or a corpus: a manifest, a folder or an archive."
-MODEL_HELP = "A run folder or its model/ folder."
+ModelPath = Annotated[
+    Path,
+    typer.Argument(metavar="MODEL", help="A run folder, its model/ folder, or a Hugging Face checkpoint."),
+]
 
 
 def print_json(content: Any) -> None:
-    print(json.dumps(content))
+    print(json.dumps(content, default=str))
 
 
 def print_rows(rows: dict[str, str]) -> None:

@@ -1,13 +1,13 @@
 """The options of every command that reads a corpus."""
 
 from collections.abc import Callable
-from functools import partial, wraps
-from inspect import Signature, signature
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from legato.cli.options import shared
 from legato.corpus.source import Corpus
 from legato.errors import LegatoError
 
@@ -32,22 +32,6 @@ AllowCommands = Annotated[
 MakeCorpus = Callable[[str], Corpus]
 
 
-def reads_corpora(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options above in place of its `corpus` parameter, which gets their result."""
-    options = signature(_corpus_maker).parameters
-    own = [parameter for name, parameter in signature(command).parameters.items() if name != "corpus"]
-    parameters = [*own, *options.values()]
-
-    @wraps(command)
-    def run(**given: Any) -> None:
-        corpus = _corpus_maker(**{name: given.pop(name) for name in options})
-        command(**given, corpus=corpus)
-
-    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
-
-
 def _corpus_maker(
     format: Format = None,
     audio_root: AudioRoot = None,
@@ -69,3 +53,6 @@ def _corpus_maker(
         encoding=encoding,
         allow_commands=allow_commands,
     )
+
+
+reads_corpora = shared("corpus", _corpus_maker)

@@ -30,7 +30,7 @@ def train(
     ] = None,
     ranks: Annotated[int | None, typer.Option(metavar="N", help="Processes; one per GPU by default.")] = None,
     init: Annotated[
-        Path | None, typer.Option(metavar="MODEL", help="Start from its weights and tokenizer.")
+        Path | None, typer.Option(metavar="MODEL", help="Start from its weights; the alphabet may be new.")
     ] = None,
     as_json: AsJson = False,
     *,

@@ -14,3 +14,13 @@ def errors(references: Sequence[str], hypotheses: Sequence[str]) -> dict[str, tu
 
 def _edits(pairs: Sequence[tuple[Sequence[str], Sequence[str]]]) -> tuple[float, float]:
     return sum(Levenshtein.distance(*pair) for pair in pairs), sum(len(reference) for reference, _ in pairs)
+
+
+def differences(reference: str, hypothesis: str, rate: str) -> list[tuple[str, str]]:
+    """Both texts in aligned stretches, of words or for "cer" of characters. Either side may be empty."""
+    said, heard = (text.split() if rate == "wer" else list(text) for text in (reference, hypothesis))
+    join = (" " if rate == "wer" else "").join
+    return [
+        (join(said[edit.src_start : edit.src_end]), join(heard[edit.dest_start : edit.dest_end]))
+        for edit in Levenshtein.opcodes(said, heard)
+    ]

@@ -1,11 +1,13 @@
 """Greedy decoding of a whole batch at once."""
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from legato.ops.padding import valid
+from legato.decoding.words import Emission
 from legato.text.tokenizers import BLANK
 
 MOST_PER_FRAME = 10  # an untrained transducer could otherwise emit for ever
@@ -21,19 +23,27 @@ class Transducer(Protocol):
     def join(self, encoded: Tensor, predicted: Tensor) -> Tensor: ...
 
 
-def greedy_ctc(scores: Tensor, frames: Tensor) -> list[list[int]]:
+def greedy_ctc(scores: Tensor, frames: Tensor) -> list[list[Emission]]:
     """The best class of each of (clips, frames, classes) scores, with repeats merged and blanks dropped."""
-    best = scores.argmax(2).where(valid(frames, scores.shape[1]), BLANK)
-    best[:, 1:] = best[:, 1:].where(best[:, 1:] != best[:, :-1], BLANK)
-    return _without_blanks(best)
+    paths = scores.argmax(2).tolist()
+    return [collapse(path[:count]) for path, count in zip(paths, frames.tolist(), strict=True)]
 
 
-def greedy_transducer(model: Transducer, encoded: Tensor, frames: Tensor) -> list[list[int]]:
+def collapse(path: Iterable[int]) -> list[Emission]:
+    emissions, frame = [], 0
+    for token, run in groupby(path):
+        first, frame = frame, frame + sum(1 for _ in run)
+        if token != BLANK:
+            emissions.append(Emission(token, first, frame))
+    return emissions
+
+
+def greedy_transducer(model: Transducer, encoded: Tensor, frames: Tensor) -> list[list[Emission]]:
     """Each clip moves through its frames at its own pace, so the loop runs about once per label."""
     clips = torch.arange(len(encoded), device=encoded.device)[:, None]
     window = torch.arange(LOOKAHEAD, device=encoded.device)
     now, emitted_here = torch.zeros_like(frames), torch.zeros_like(frames)
-    tokens = [torch.full_like(frames, BLANK)]
+    tokens, times = [torch.full_like(frames, BLANK)], [now]
     predicted, state = model.predict(tokens[0][:, None], None)
     while bool((now < frames).any()):
         ahead = now[:, None] + window
@@ -42,14 +52,12 @@ def greedy_transducer(model: Transducer, encoded: Tensor, frames: Tensor) -> lis
         skipped = ((best != BLANK).cumsum(1) == 0).sum(1)
         found = skipped < LOOKAHEAD
         tokens.append(best.gather(1, skipped.clamp(max=LOOKAHEAD - 1)[:, None])[:, 0])
+        times.append(now + skipped)
         emitted_here = emitted_here * (skipped == 0) + found
         now = now + skipped + (emitted_here == MOST_PER_FRAME)
         emitted_here %= MOST_PER_FRAME
         after, moved = model.predict(tokens[-1][:, None], state)
         predicted = after.where(found[:, None, None], predicted)
         state = tuple(new.where(found[:, None], old) for new, old in zip(moved, state, strict=True))
-    return _without_blanks(torch.stack(tokens, 1))
-
-
-def _without_blanks(tokens: Tensor) -> list[list[int]]:
-    return [[token for token in row if token != BLANK] for row in tokens.tolist()]
+    rows = torch.stack([torch.stack(tokens, 1), torch.stack(times, 1)], 2).tolist()
+    return [[Emission(token, frame, frame + 1) for token, frame in row if token != BLANK] for row in rows]

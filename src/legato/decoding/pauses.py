@@ -17,23 +17,31 @@ ZERO_DB = -95.0  # below the rounding noise of 16 bits: no microphone gives it
 Span = tuple[int, int]
 
 
-def pieces(blocks: Iterable[np.ndarray], rate: int, longest: float) -> Iterator[np.ndarray]:
-    """Pieces of at most `longest` seconds, in order. Long silences are left out; memory stays bounded."""
+def pieces(
+    blocks: Iterable[np.ndarray], rate: int, longest: float, slack: float = SLACK
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Pieces of at most `longest` seconds, each after the number of its first sample.
+
+    Long silences are left out, and memory stays bounded.
+    """
     hop, limit = rate // FRAMES_PER_SECOND, max(SHORTEST_LIMIT, round(longest * FRAMES_PER_SECOND))
-    window, held, cut = 4 * limit * hop, np.zeros(0, np.float32), False
+    window, held, passed = 4 * limit * hop, np.zeros(0, np.float32), 0
+
+    def divided(levels: np.ndarray, end: int) -> Iterator[tuple[int, np.ndarray]]:
+        return ((passed + a * hop, held[a * hop : b * hop]) for a, b in _divide(levels, 0, end, limit))
+
     for block in blocks:
         held = np.concatenate([held, block])
         while len(held) >= window:
             levels = _levels(held[:window], hop)
             # The stream goes on, so what follows the best cut in the second half waits for more.
             end = _best_cut(levels, 2 * limit, len(levels) - limit // 2)
-            yield from (held[a * hop : b * hop] for a, b in _divide(levels, 0, end, limit))
-            held, cut = held[end * hop :], True
-    if cut or len(held) > SLACK * limit * hop:
-        levels = _levels(held, hop)
-        yield from (held[a * hop : b * hop] for a, b in _divide(levels, 0, len(levels), limit))
+            yield from divided(levels, end)
+            held, passed = held[end * hop :], passed + end * hop
+    if passed or len(held) > slack * limit * hop:
+        yield from divided(_levels(held, hop), len(held) // hop)
     elif held.any():
-        yield held
+        yield 0, held
 
 
 def _levels(samples: np.ndarray, hop: int) -> np.ndarray:

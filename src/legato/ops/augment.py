@@ -15,6 +15,9 @@ class MaskSettings(Settings):
     frequency_bins: int = Field(27, ge=0, description="the widest, in bins")
 
 
+NO_MASKS = MaskSettings(time=0, frequency=0)
+
+
 def uniform(keys: Tensor, count: int) -> Tensor:
     """(clips, count) numbers in [0, 1), hashed from int64 keys on their own device."""
     state = keys[:, None] + torch.arange(1, count + 1, device=keys.device) * 0x2545F4914F6CDD1D
@@ -25,6 +28,8 @@ def uniform(keys: Tensor, count: int) -> Tensor:
 
 def spec_augment(features: Tensor, frames: Tensor, keys: Tensor, settings: MaskSettings) -> Tensor:
     """Zero random spans of time and frequency in (clips, frames, bins) features."""
+    if not (settings.time or settings.frequency):
+        return features
     _, longest, bins = features.shape
     draws = uniform(keys, 2 * (settings.time + settings.frequency)).unflatten(1, (-1, 2))
     room = frames[:, None]
@@ -40,3 +45,14 @@ def _spans(draws: Tensor, widest: Tensor | int, room: Tensor | int, size: int) -
     start = (draws[..., 1] * (room - width + 1)).floor()
     position = torch.arange(size, device=draws.device)
     return ((position >= start[..., None]) & (position < (start + width)[..., None])).any(1)
+
+
+def fixed_spans(keys: Tensor, room: Tensor, size: int, share: float, width: int, fewest: int) -> Tensor:
+    """(clips, size), true in spans of `width` that add up to about `share` of each clip's `room`."""
+    most = max(fewest, int(share * size / width) + 1)
+    draws, room = uniform(keys, 1 + most), room[:, None]
+    count = (share * room / width + draws[:, :1]).floor().clamp(min=fewest).minimum(room // width)
+    used = torch.arange(most, device=keys.device) < count
+    start = (draws[:, 1:] * (room - width + 1)).floor().where(used, size)[..., None]
+    position = torch.arange(size, device=keys.device)
+    return ((position >= start) & (position < start + width)).any(1)

@@ -1,6 +1,7 @@
 """Log-mel and MFCC features of a padded batch. A clip's features never depend on its padding."""
 
-from typing import Literal, Self, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -8,12 +9,13 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from legato.ops.norms import normalise, normalise_locally
 from legato.ops.padding import valid
+from legato.ops.windows import Carry, Lengths, Window
 from legato.settings import Settings
 
-Lengths = TypeVar("Lengths", Tensor, np.ndarray)
-
-SILENCE = 1e-10
+SILENCE = 1e-10  # of a power
+ONE_BIT = 2.0**-15  # of a magnitude
 
 
 class FeatureSettings(Settings):
@@ -25,10 +27,20 @@ class FeatureSettings(Settings):
     coefficients: int = Field(26, ge=1, description="of an MFCC")
     preemphasis: float = Field(0.97, ge=0, le=1)
     peak: bool = Field(True, description="scale each clip to a peak of 1 first")
-    range_db: float = Field(80.0, gt=0, description="the floor, below each clip's loudest bin")
-    normalise: Literal["clip", "bin", "none"] = Field(
-        "clip", description="one mean and deviation per clip, or one per clip and bin"
+    window: Literal["hann", "hamming"] = "hann"
+    spectrum: Literal["power", "magnitude"] = Field(
+        "power", description="decibels of Slaney's filters, or the natural logarithm of HTK's"
     )
+    range_db: float | None = Field(80.0, gt=0, description="the floor, below each clip's loudest bin")
+    normalise: Literal["clip", "bin", "local", "none"] = Field(
+        "clip", description="one mean and deviation per clip, per clip and bin, or of the latest frames"
+    )
+    local_frames: int = Field(300, ge=1, description="before each frame, for local normalisation")
+
+    def whole_clip_keys(self) -> list[str]:
+        """The settings that look at the whole clip, and so rule out streaming."""
+        looks = {"peak": self.peak, "range_db": self.range_db, "normalise": self.normalise in ("clip", "bin")}
+        return [key for key, whole in looks.items() if whole]
 
     @model_validator(mode="after")
     def _enough_mels(self) -> Self:
@@ -38,7 +50,7 @@ class FeatureSettings(Settings):
 
 
 class Features(nn.Module):
-    """Frame n is centred on sample n * step. Filters follow Slaney's scale and have equal area."""
+    """Frame n is centred on sample n * step."""
 
     window: Tensor
     filters: Tensor
@@ -53,11 +65,13 @@ class Features(nn.Module):
         mfcc = settings.kind == "mfcc"
         self.size = settings.coefficients if mfcc else settings.mels
         left = (self.fft - width) // 2
-        window = functional.pad(torch.hann_window(width), (left, self.fft - width - left))
-        self.register_buffer("window", window, persistent=False)
-        filters = _mel_filters(settings.sample_rate, self.fft, settings.mels)
-        self.register_buffer("filters", filters, persistent=False)
-        self.register_buffer("cosines", _dct(settings.mels, self.size) if mfcc else None, persistent=False)
+        taper = torch.hann_window(width) if settings.window == "hann" else torch.hamming_window(width, False)
+        self.register_buffer("window", functional.pad(taper, (left, self.fft - width - left)), False)
+        make_filters = _slaney_filters if settings.spectrum == "power" else _htk_filters
+        self.register_buffer("filters", make_filters(settings.sample_rate, self.fft, settings.mels), False)
+        self.register_buffer("cosines", _dct(settings.mels, self.size) if mfcc else None, False)
+        self._pairs, self._frames = Window(2, left=1), Window(self.fft, self.step, *[self.fft // 2] * 2)
+        self._recent = Window(settings.local_frames + 1, left=settings.local_frames)
 
     def frames(self, samples: Lengths) -> Lengths:
         return samples // self.step + 1
@@ -65,53 +79,81 @@ class Features(nn.Module):
     @torch.no_grad()
     def forward(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(clips, frames, size) features, zero beyond each clip's end, and each clip's frames."""
-        # Sixteen bits cannot hold the range of a power spectrum.
-        with torch.autocast("cuda" if audio.is_cuda else "cpu", enabled=False):
-            features = 10 * self._mel_power(self._prepare(audio, lengths)).clamp_(min=SILENCE).log10_()
-            frames = self.frames(lengths)
+        settings, frames = self.settings, self.frames(lengths)
+        with full_precision(audio):
+            if settings.peak:
+                audio = audio / audio.abs().amax(1, keepdim=True).clamp(min=1e-9)
+            if settings.preemphasis:  # the last sample would spill into the padding
+                audio = self._emphasised(audio, None) * valid(lengths, audio.shape[1])
+            features = self._log_mel(audio, None)
             real = valid(frames, features.shape[1])[..., None]
-            loudest = features.amax(2, keepdim=True).masked_fill(~real, -torch.inf).amax(1, keepdim=True)
-            features = torch.maximum(features, loudest - self.settings.range_db)
-            if self.cosines is not None:
-                features = features @ self.cosines
-            if self.settings.normalise == "none":
-                return features * real, frames
-            return normalise(features, real, per_bin=self.settings.normalise == "bin"), frames
+            if settings.range_db is not None:
+                loudest = features.amax(2, keepdim=True).masked_fill(~real, -torch.inf).amax(1, keepdim=True)
+                per_decibel = 1 if settings.spectrum == "power" else np.log(10) / 20
+                features = torch.maximum(features, loudest - settings.range_db * per_decibel)
+            features = self._finish(features, None)
+            if settings.normalise in ("clip", "bin"):
+                return normalise(features, real, per_bin=settings.normalise == "bin"), frames
+            return features * real, frames
 
-    def _prepare(self, audio: Tensor, lengths: Tensor) -> Tensor:
-        if self.settings.peak:
-            audio = audio / audio.abs().amax(1, keepdim=True).clamp(min=1e-9)
-        if self.settings.preemphasis:
-            previous = functional.pad(audio[:, :-1], (1, 0))
-            audio = torch.sub(audio, previous, alpha=self.settings.preemphasis)
-            audio = audio * valid(lengths, audio.shape[1])  # the last sample would spill into the padding
-        return audio
+    def stream(self, audio: Tensor, carry: Carry) -> Tensor:
+        """The frames that this chunk of (1, samples) audio completes."""
+        return self._finish(self._log_mel(self._emphasised(audio, carry), carry), carry)
 
-    def _mel_power(self, audio: Tensor) -> Tensor:
-        windows = functional.pad(audio, (self.fft // 2, self.fft // 2)).unfold(1, self.fft, self.step)
-        spectrum = torch.view_as_real(torch.fft.rfft(windows * self.window))
+    def _emphasised(self, audio: Tensor, carry: Carry | None) -> Tensor:
+        covered, count = self._pairs.cover(audio, carry)
+        return torch.sub(covered[:, 1:], covered[:, :-1], alpha=self.settings.preemphasis)[:, :count]
+
+    def _log_mel(self, audio: Tensor, carry: Carry | None) -> Tensor:
+        covered, count = self._frames.cover(audio, carry)
+        spectrum = self._spectrum(covered)[:, :count]
+        if self.settings.spectrum == "magnitude":
+            squares = spectrum.square_()
+            return ((squares[..., 0] + squares[..., 1]).sqrt_() @ self.filters).clamp_(min=ONE_BIT).log_()
         # Each filter row stands twice, so the product also adds the real and imaginary squares.
-        return spectrum.square_().flatten(2) @ self.filters
+        return 10 * (spectrum.square_().flatten(2) @ self.filters).clamp_(min=SILENCE).log10_()
+
+    def _spectrum(self, audio: Tensor) -> Tensor:
+        """(clips, frames, bins, 2). Every ONNX runtime has a convolution, and few have a fast FFT."""
+        if not torch.compiler.is_exporting():
+            return torch.view_as_real(torch.fft.rfft(audio.unfold(1, self.fft, self.step) * self.window))
+        turns = np.outer(np.arange(self.fft // 2 + 1), np.arange(self.fft)) * (2 * np.pi / self.fft)
+        waves = torch.tensor(np.stack([np.cos(turns), np.sin(turns)], 1), dtype=torch.float32) * self.window
+        spectrum = functional.conv1d(audio[:, None], waves.flatten(0, 1)[:, None], stride=self.step)
+        return spectrum.transpose(1, 2).unflatten(2, (-1, 2))
+
+    def _finish(self, features: Tensor, carry: Carry | None) -> Tensor:
+        if self.cosines is not None:
+            features = features @ self.cosines
+        local = self.settings.normalise == "local"
+        return normalise_locally(features, self._recent, carry) if local else features
 
 
-def normalise(features: Tensor, real: Tensor, per_bin: bool) -> Tensor:
-    """Zero mean and unit deviation over each clip's `real` (clips, frames, 1) frames; padding becomes 0."""
-    axes = (1,) if per_bin else (1, 2)
-    count = real.sum(1, keepdim=True) * (1 if per_bin else features.shape[2])
-    centred = (features - (features * real).sum(axes, keepdim=True) / count) * real
-    return centred * torch.rsqrt(centred.square().sum(axes, keepdim=True) / count + 1e-5)
+def full_precision(values: Tensor) -> AbstractContextManager[Any]:
+    """Switches autocast off: sixteen bits cannot hold the range of a spectrum, for one."""
+    device = "cuda" if values.is_cuda else "cpu"
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
-def _mel_filters(rate: int, fft: int, mels: int) -> Tensor:
-    # Slaney's scale is linear up to 1 kHz, which is 15 mels, and gains 27 mels per factor of 6.4 above.
+def _triangles(rate: int, fft: int, corners: np.ndarray) -> np.ndarray:
+    hertz = np.fft.rfftfreq(fft, 1 / rate)
+    return np.stack([np.interp(hertz, corners[n : n + 3], [0, 1, 0]) for n in range(len(corners) - 2)], 1)
+
+
+def _slaney_filters(rate: int, fft: int, mels: int) -> Tensor:
+    """Of equal area. The scale is linear up to 1 kHz, which is 15 mels, and gains 27 per factor of 6.4."""
     per_mel = np.log(6.4) / 27
     top = 15 + np.log(rate / 2000) / per_mel if rate > 2000 else rate / 2 * 0.015
     points = np.linspace(0, top, mels + 2)
     corners = np.where(points < 15, points / 0.015, 1000 * np.exp((points - 15) * per_mel))
-    hertz = np.fft.rfftfreq(fft, 1 / rate)
-    triangles = [np.interp(hertz, corners[n : n + 3], [0, 1, 0]) for n in range(mels)]
-    filters = np.stack(triangles, axis=1) * 2 / (corners[2:] - corners[:-2])
+    filters = _triangles(rate, fft, corners) * 2 / (corners[2:] - corners[:-2])
     return torch.tensor(filters.repeat(2, axis=0), dtype=torch.float32)
+
+
+def _htk_filters(rate: int, fft: int, mels: int) -> Tensor:
+    """Of equal height."""
+    corners = 700 * np.expm1(np.linspace(0, np.log1p(rate / 1400), mels + 2))
+    return torch.tensor(_triangles(rate, fft, corners), dtype=torch.float32)
 
 
 def _dct(mels: int, coefficients: int) -> Tensor:

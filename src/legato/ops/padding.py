@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 def valid(lengths: Tensor, longest: int) -> Tensor:
@@ -9,7 +10,14 @@ def valid(lengths: Tensor, longest: int) -> Tensor:
     return torch.arange(longest, device=lengths.device) < lengths[:, None]
 
 
+def with_round_length(frames: Tensor) -> Tensor:
+    """(clips, frames, width), padded with zeros."""
+    return functional.pad(frames, (0, 0, 0, round_length(frames.shape[1]) - frames.shape[1]))
+
+
 def round_length(length: int) -> int:
     """The next of 16 lengths per octave. Convolutions and products build a kernel for every new shape."""
+    if torch.compiler.is_exporting():  # the length is then a symbol
+        return length
     grain = 1 << max(0, length.bit_length() - 5)
     return -(-length // grain) * grain

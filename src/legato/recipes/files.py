@@ -12,6 +12,7 @@ from legato.errors import LegatoError, suggestion
 SHIPPED = Path(__file__).parent / "shipped"
 LENGTH_KEYS = {"train.steps", "train.epochs"}
 PATH_KEYS = "model.text.file", "model.text.lexicon", "augment.noise.source", "augment.rooms.source"
+ARCH, PRETRAINED = "model.arch", "model.pretrained"  # the first may be lines instead, and the second a name
 
 Keys = dict[str, Any]  # by dotted name
 
@@ -27,7 +28,7 @@ def read_keys(recipe: str | os.PathLike[str], folder: Path = Path(), seen: tuple
     path = _locate(recipe, folder)
     if path.resolve() in seen:
         raise LegatoError(f"{path} extends itself, directly or through another recipe.")
-    keys = anchored(dict(flatten(_parse(path))), path.parent)
+    keys = anchored(dict(flatten(parse(path))), path.parent)
     if (base := keys.pop("extends", None)) is None:
         return keys
     return overlay(read_keys(str(base), path.parent, (*seen, path.resolve())), keys)
@@ -35,13 +36,15 @@ def read_keys(recipe: str | os.PathLike[str], folder: Path = Path(), seen: tuple
 
 def anchored(keys: Keys, folder: Path) -> Keys:
     """Paths made absolute, so that they mean the same in a run's own copy of the recipe."""
-    paths = {key: keys[key] for key in PATH_KEYS if isinstance(keys.get(key), str | os.PathLike)}
-    return keys | {key: str(folder.absolute() / Path(path).expanduser()) for key, path in paths.items()}
+    given = [key for key in (*PATH_KEYS, ARCH, PRETRAINED) if isinstance(keys.get(key), str | os.PathLike)]
+    paths = {key: folder.absolute() / Path(keys[key]).expanduser() for key in given}
+    return keys | {key: str(path) for key, path in paths.items() if key != PRETRAINED or path.is_dir()}
 
 
 def overlay(base: Keys, changes: Keys) -> Keys:
     """Whoever sets the length of a run in one unit means to replace the other too."""
     replaced = LENGTH_KEYS if LENGTH_KEYS & changes.keys() else set()
+    replaced = replaced | ({"batch.seconds"} if changes.get("batch.clips") else set())
     return {key: value for key, value in base.items() if key not in replaced} | changes
 
 
@@ -53,6 +56,17 @@ def flatten(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def nest(keys: Keys) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in keys.items():
+        *sections, name = key.split(".")
+        place = nested
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = value
+    return nested
 
 
 def parse_overrides(words: Iterable[str]) -> Keys:
@@ -79,7 +93,7 @@ def _locate(recipe: str | os.PathLike[str], folder: Path) -> Path:
     raise LegatoError(f"There is no recipe {str(recipe)!r}. {suggestion(str(recipe), shipped())}")
 
 
-def _parse(path: Path) -> Mapping[Any, Any]:
+def parse(path: Path) -> Mapping[Any, Any]:
     try:
         content = yaml.safe_load(path.read_bytes())
     except OSError as error:

@@ -9,21 +9,23 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from legato.errors import LegatoError, suggestion
-from legato.recipes.files import Keys, anchored, flatten, overlay, read_keys
+from legato.recipes.files import anchored, flatten, nest, overlay, read_keys
 from legato.recipes.schema import FAMILIES, Recipe
 from legato.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 
 
-def load_recipe(recipe: str | os.PathLike[str] | None, settings: Mapping[str, Any] | None = None) -> Recipe:
+def load_recipe(
+    recipe: str | os.PathLike[str] | None, settings: Mapping[str, Any] | None = None, where: str = ""
+) -> Recipe:
     """A shipped recipe or a file, with `settings` on top. None gives the defaults, which have no model."""
     keys = overlay(
         {} if recipe is None else read_keys(recipe), anchored(dict(flatten(settings or {})), Path())
     )
     if keys.get("model") is None:
         keys.pop("model", None)
-    where = "the settings" if recipe is None else f"the recipe {recipe}"
+    where = where or ("the settings" if recipe is None else f"the recipe {recipe}")
     known, family = [key for key in keys_of(Recipe) if key != "model"], keys.get("model.family")
     if family is not None:
         if not isinstance(family, str) or family not in FAMILIES:
@@ -36,7 +38,7 @@ def load_recipe(recipe: str | os.PathLike[str] | None, settings: Mapping[str, An
     for key in keys:
         if key not in known:
             raise LegatoError(_unknown(key, known, where))
-    sections = _nest(keys)
+    sections = nest(keys)
     if family is not None:
         sections["model"] = _validate(FAMILIES[family], sections["model"], "model.", where)
     return _validate(Recipe, sections, "", where)
@@ -58,17 +60,6 @@ def _unknown(key: str, known: list[str], where: str) -> str:
         f"Did you mean {' or '.join(map(repr, nearest))}?" if nearest else "`legato recipes NAME` prints all."
     )
     return f"Unknown key {key!r} in {where}. {hint}"
-
-
-def _nest(keys: Keys) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key, value in keys.items():
-        *sections, name = key.split(".")
-        place = nested
-        for section in sections:
-            place = place.setdefault(section, {})
-        place[name] = value
-    return nested
 
 
 def _validate(section: type[S], values: dict[str, Any], prefix: str, where: str) -> S:

@@ -8,6 +8,10 @@ from pydantic import Field, SerializeAsAny, model_validator
 from legato.distributed.link import USUAL_ROUND
 from legato.models.conformer.ctc import ConformerCtcSettings
 from legato.models.conformer.transducer import ConformerTransducerSettings
+from legato.models.convnet.task import ConvNetSettings
+from legato.models.deepspeech import DeepSpeechSettings
+from legato.models.pretrained.wav2vec2 import Wav2Vec2Settings
+from legato.models.pretrained.whisper import WhisperSettings
 from legato.models.recognition import RecogniserSettings
 from legato.settings import Settings
 from legato.training.checkpoints import CheckpointSettings
@@ -17,6 +21,10 @@ from legato.training.schedule import ScheduleSettings
 FAMILIES: dict[str, type[RecogniserSettings]] = {
     "conformer-ctc": ConformerCtcSettings,
     "conformer-transducer": ConformerTransducerSettings,
+    "deepspeech": DeepSpeechSettings,
+    "streaming-convnet": ConvNetSettings,
+    "wav2vec2": Wav2Vec2Settings,
+    "whisper": WhisperSettings,
 }
 DEFAULT_EPOCHS = 10
 
@@ -35,7 +43,13 @@ class TrainSettings(Settings):
 
 class BatchSettings(Settings):
     seconds: Positive | Literal["auto"] = Field("auto", description="of audio per update, over all ranks")
+    clips: int | None = Field(None, ge=1, description="makes `auto` so many mean clips for each rank")
     memory_gb: Positive | Literal["auto"] = Field("auto", description="for one micro-batch's activations")
+
+
+class InitSettings(Settings):
+    drop_source_layers: int = Field(0, ge=0, description="layers to reset, from the top")
+    freeze: int = Field(0, ge=0, description="layers to keep as they are, from the bottom")
 
 
 class DataSettings(Settings):
@@ -97,6 +111,7 @@ class Recipe(Settings):
     seed: int = Field(0, ge=0, lt=2**63)
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     model: SerializeAsAny[RecogniserSettings] | None = None
+    init: InitSettings = InitSettings()
     train: TrainSettings = TrainSettings()
     data: DataSettings = DataSettings()
     check: CheckSettings = CheckSettings()

@@ -1,10 +1,19 @@
 """A tokenizer from an older trainer's own list: an alphabet, or wav2letter's tokens with their lexicon."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
-from legato.text.normalise import normalise
 from legato.text.tokenizers import BLANK, Tokenizer
+
+
+def longest_first(text: str, known: Container[str], longest: int) -> list[str]:
+    """The text in the longest known symbols that fit, and otherwise in single characters."""
+    symbols = []
+    while text:
+        size = next((n for n in range(min(longest, len(text)), 1, -1) if text[:n] in known), 1)
+        symbols.append(text[:size])
+        text = text[size:]
+    return symbols
 
 
 class Symbols(Tokenizer):
@@ -24,10 +33,10 @@ class Symbols(Tokenizer):
     ) -> None:
         saved = {"classes": classes, "boundary": boundary, "lexicon": lexicon or {}}
         super().__init__(json.dumps(saved, ensure_ascii=False).encode(), lowercase)
-        self._written, self._boundary = ["", *(spellings[0] for spellings in classes)], boundary
+        self.written = ["", *(spellings[0].replace(boundary, " ") for spellings in classes)]
+        self._boundary = boundary
         self._tokens = {symbol: token for token, spellings in enumerate(classes, 1) for symbol in spellings}
         self._lexicon, self._longest = lexicon or {}, max(map(len, self._tokens))
-        self.size = len(self._written)
 
     def _spell(self, text: str) -> list[str]:
         symbols: list[str] = []
@@ -41,20 +50,10 @@ class Symbols(Tokenizer):
         return symbols
 
     def _cut(self, word: str) -> list[str]:
-        symbols = []
-        while word:
-            size = next(
-                (n for n in range(min(self._longest, len(word)), 1, -1) if word[:n] in self._tokens), 1
-            )
-            symbols.append(word[:size])
-            word = word[size:]
-        return symbols
+        return longest_first(word, self._tokens, self._longest)
 
     def encode(self, text: str) -> list[int]:
         return [self._tokens.get(symbol, BLANK) for symbol in self._spell(text)]
 
     def unknown(self, text: str) -> list[str]:
         return [symbol for symbol in self._spell(text) if symbol not in self._tokens]
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return normalise("".join(self._written[token] for token in tokens).replace(self._boundary, " "))

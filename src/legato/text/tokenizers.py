@@ -21,10 +21,16 @@ OUTSIDE_VOCABULARY = "symbols outside the vocabulary"
 
 class Tokenizer(ABC):
     filename: str
-    size: int  # tokens, the blank included
+    missing = BLANK  # what `encode` gives for a symbol that has no token
+    written: list[str]  # each token's text, with a space for a word's boundary; the blank's is empty
 
     def __init__(self, content: bytes, lowercase: bool) -> None:
         self.content, self.lowercase = content, lowercase
+
+    @property
+    def size(self) -> int:
+        """Tokens, the blank included."""
+        return len(self.written)
 
     def normalise(self, text: str) -> str:
         return normalise(text, self.lowercase)
@@ -32,8 +38,8 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
 
-    @abstractmethod
-    def decode(self, tokens: Sequence[int]) -> str: ...
+    def decode(self, tokens: Sequence[int]) -> str:
+        return normalise("".join(self.written[token] for token in tokens))
 
     def unknown(self, text: str) -> list[str]:
         """The symbols of a text that have no token, as often as they occur."""
@@ -55,18 +61,14 @@ class Characters(Tokenizer):
 
     def __init__(self, symbols: Sequence[str], lowercase: bool = True) -> None:
         super().__init__(json.dumps(list(symbols), ensure_ascii=False).encode(), lowercase)
-        self._symbols = ["", *symbols]
-        self._tokens = {symbol: token for token, symbol in enumerate(self._symbols)}
-        self.size = len(self._symbols)
+        self.written = ["", *symbols]
+        self._tokens = {symbol: token for token, symbol in enumerate(self.written)}
 
     def encode(self, text: str) -> list[int]:
         return [self._tokens.get(symbol, BLANK) for symbol in self.normalise(text)]
 
     def unknown(self, text: str) -> list[str]:
         return [symbol for symbol in self.normalise(text) if symbol not in self._tokens]
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return normalise("".join(self._symbols[token] for token in tokens))
 
 
 class Pieces(Tokenizer):
@@ -76,7 +78,8 @@ class Pieces(Tokenizer):
         super().__init__(model, lowercase)
         self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
         self._unknown = self._pieces.unk_id()
-        self.size = self._pieces.get_piece_size()
+        pieces = [self._pieces.id_to_piece(self._swap(token)) for token in range(1, len(self._pieces))]
+        self.written = ["", *(piece.replace("\u2581", " ") for piece in pieces)]
 
     def _swap(self, number: int) -> int:
         """The unknown piece trades places with piece 0, so that it is the blank whatever the model."""

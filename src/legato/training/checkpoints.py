@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from legato.errors import LegatoError
-from legato.files import PARTIAL, atomic, file_hash, read_versioned, remove, writing
+from legato.files import PARTIAL, atomic, file_hash, read_versioned, remove, remove_partial, writing
 from legato.progress import log
 from legato.settings import Settings
 from legato.training.history import History
@@ -30,7 +30,8 @@ WEIGHTS, STATE, HEADER = "weights.safetensors", "state.safetensors", "checkpoint
 
 class CheckpointSettings(Settings):
     every: int = Field(1000, ge=1, description="steps")
-    keep: int = Field(2, ge=1, description="the newest; the best is kept as well")
+    keep: int = Field(2, ge=1, description="the newest")
+    best: int = Field(1, ge=1, description="how many of the best stay as well, for `legato average`")
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -55,10 +56,10 @@ def load_weights(module: nn.Module, path: Path) -> None:
 
 
 class Checkpoints:
-    """Keeps `folder/step-N/`, and a copy of the best weights, or else the latest, in `model`."""
+    """Keeps `folder/step-N/`. `publish` gets the file of the best weights, or else of the latest."""
 
-    def __init__(self, folder: Path, model: Path, keep: int) -> None:
-        self._folder, self._model, self._keep = folder, model, keep
+    def __init__(self, folder: Path, keep: int = 1, publish: Callable[[Path], None] = lambda _: None) -> None:
+        self._folder, self._keep, self._publish = folder, keep, publish
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="legato-checkpoint")
         self._writing: Future[None] | None = None
         self._copies: dict[str, dict[str, Tensor]] = {}  # reused: fresh memory is slow to touch and to pin
@@ -74,7 +75,7 @@ class Checkpoints:
         """Go back to the newest checkpoint that is whole. The others are renamed, and never removed."""
         damaged: list[tuple[Path, str]] = []
         for step in reversed(self.steps()):
-            if (harm := self._harm(step)) is None:
+            if (harm := self.harm(step)) is None:
                 for path, what in damaged:
                     kept = path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
                     log.warning(
@@ -87,7 +88,7 @@ class Checkpoints:
                 f"No checkpoint is whole ({damaged[0][1]}). To start again, move {self._folder} away."
             )
 
-    def _harm(self, step: int) -> str | None:
+    def harm(self, step: int) -> str | None:
         """A newer format is no damage, and is refused by `restore`."""
         path = self.path(step)
         try:
@@ -102,21 +103,22 @@ class Checkpoints:
 
     def restore(self, module: nn.Module, take_state: Callable[[Mapping[str, Tensor]], None]) -> History:
         """Load the newest checkpoint, if there is one, into the module and through `take_state`."""
+        history = self.history()
+        if steps := self.steps():
+            load_weights(module, self.path(steps[-1]) / WEIGHTS)
+            take_state(read_tensors(self.path(steps[-1]) / STATE))
+        return history
+
+    def history(self) -> History:
         if not (steps := self.steps()):
             return History()
-        path = self.path(steps[-1])
-        history = History(**read_versioned(path / HEADER, "checkpoint", VERSION)["history"])
-        load_weights(module, path / WEIGHTS)
-        take_state(read_tensors(path / STATE))
-        return history
+        return History(**read_versioned(self.path(steps[-1]) / HEADER, "checkpoint", VERSION)["history"])
 
     def tidy(self, history: History) -> None:
         """Finish what a run that was killed while saving left undone."""
-        for folder in self._folder, self._model:
-            for abandoned in folder.glob(f".*{PARTIAL}"):
-                remove(abandoned)
-        if history.model_step in self.steps() and self._harm(history.model_step) is None:
-            self._publish(history.model_step)
+        remove_partial(self._folder)
+        if history.model_step in self.steps() and self.harm(history.model_step) is None:
+            self._publish(self.path(history.model_step) / WEIGHTS)
 
     def save(self, module: nn.Module, state: Mapping[str, Tensor], history: History) -> None:
         self.wait()
@@ -158,20 +160,16 @@ class Checkpoints:
         with atomic(self.path(history.step)) as folder:
             folder.mkdir()
             for file, tensors in self._copies.items():
-                _write_tensors(tensors, folder / file)
+                write_tensors(tensors, folder / file)
             hashes = {file: file_hash(folder / file) for file in self._copies}
             header = {"kind": "checkpoint", "version": VERSION, "hashes": hashes, "history": asdict(history)}
             (folder / HEADER).write_text(json.dumps(header, indent=2) + "\n")
             for file in self._copies:
                 shutil.copymode(folder / HEADER, folder / file)  # safetensors ignores the umask
         if history.model_step == history.step:
-            self._publish(history.step)
-        for step in set(self.steps()[: -self._keep]) - {history.model_step}:
+            self._publish(self.path(history.step) / WEIGHTS)
+        for step in set(self.steps()[: -self._keep]) - {history.model_step, *history.best_steps}:
             self._discard(self.path(step))
-
-    def _publish(self, step: int) -> None:
-        with atomic(self._model / WEIGHTS) as temporary:
-            shutil.copyfile(self.path(step) / WEIGHTS, temporary)
 
     def _discard(self, path: Path) -> None:
         # Renamed first, so that a half-removed checkpoint never bears a checkpoint's name.
@@ -179,9 +177,9 @@ class Checkpoints:
             remove(path.rename(path.with_name(f".{path.name}{PARTIAL}")))
 
 
-def _write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     try:
-        save_file(tensors, path)
+        save_file(tensors, path, {"format": "pt"})
     except SafetensorError as error:
         # safetensors keeps the system's error number only as text.
         number = re.search(r"os error (\d+)", str(error))

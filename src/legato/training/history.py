@@ -16,17 +16,22 @@ class History:
     window: dict[str, float] = field(default_factory=dict)  # sums since that row
     valid: dict[str, Any] | None = None  # the latest validation: its step and measures
     best: dict[str, Any] | None = None
+    runners_up: list[dict[str, Any]] = field(default_factory=list)  # the next best, in order
     budgets: dict[str, float] = field(default_factory=dict)  # lowered after running out of memory, by device
 
-    def validated(self, measures: dict[str, float], goal: str) -> None:
+    def validated(self, measures: dict[str, float], goal: str, kept: int = 1) -> None:
         """Error rates often tie, early on at 100%; the loss then decides."""
 
         def rank(result: dict[str, Any]) -> list[float]:
             return [math.inf if result.get(name) is None else result[name] for name in (goal, "loss")]
 
         self.valid = {"step": self.step, **{name: finite(value) for name, value in measures.items()}}
-        if self.best is None or rank(self.valid) <= rank(self.best):
-            self.best = self.valid
+        results = filter(None, [self.valid, self.best, *self.runners_up])
+        self.best, *self.runners_up = sorted(results, key=rank)[:kept]
+
+    @property
+    def best_steps(self) -> list[int]:
+        return [result["step"] for result in (self.best, *self.runners_up) if result]
 
     @property
     def model_step(self) -> int:

@@ -63,6 +63,7 @@ class Loop:
     recorder: Recorder
     history: History
     every: Intervals
+    kept_best: int
     world: World
     gbit: float | None  # of the link, if there are several ranks
     _pending: deque[Awaited] = field(default_factory=deque)
@@ -121,7 +122,7 @@ class Loop:
 
     def _step(self, update: Update) -> None:
         step, last, plan = update.step + 1, self.steps.stop, self.supply.plan
-        factor = self.schedule.factor(step * plan.seconds_per_step, last * plan.seconds_per_step)
+        factor = self.schedule.factor(step, last, plan.seconds_per_step)
         self._pending.append(self.updater(update, factor, self.recorder, self._asked_to_stop))
         self.recorder.enter(Cause.LOG)
         while len(self._pending) > self.updater.lag:
@@ -174,7 +175,7 @@ class Loop:
         result = self._validate() if validate and not self._failure else None
         if result or self.history.step == self.steps.stop or self.history.step % self.every.log == 0:
             self.monitor.write_row(result)
-        best = result is not None and self.history.model_step == self.history.step
+        best = result is not None and self.history.step in self.history.best_steps
         if save or best or self._stopping:
             self._save()
 
@@ -237,6 +238,6 @@ class Loop:
         if (goal := self.updater.task.goal) not in result.measures:
             self._rescue()
             raise LegatoError(f"The task's goal is {goal!r}, but it scores only {list(result.measures)}.")
-        self.history.validated(result.measures, goal)
+        self.history.validated(result.measures, goal, self.kept_best)
         self.recorder.enter(Cause.LOG)
         return result

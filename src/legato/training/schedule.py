@@ -12,17 +12,20 @@ class ScheduleSettings(Settings):
     name: Literal["cosine", "linear", "noam", "constant"] = "cosine"
     warmup: float = Field(0.05, ge=0, le=1, description="as a share of the run")
     warmup_hours: float | None = Field(None, gt=0, description="of audio; replaces `warmup`")
+    warmup_steps: int | None = Field(None, ge=1, description="replaces both")
     floor: float = Field(0.01, ge=0, le=1, description="where cosine and linear end, as a share of the peak")
 
     @model_validator(mode="after")
     def _noam_warms_up(self) -> Self:
-        if self.name == "noam" and not (self.warmup or self.warmup_hours):
+        if self.name == "noam" and not (self.warmup or self.warmup_hours or self.warmup_steps):
             raise ValueError("the noam schedule needs a warm-up")
         return self
 
-    def factor(self, seen: float, total: float) -> float:
-        """The share of the peak rate for the update that brings the audio to `seen` of `total` seconds."""
-        warmup = self.warmup_hours * 3600 if self.warmup_hours else self.warmup * total
+    def factor(self, step: int, steps: int, batch_seconds: float) -> float:
+        """The share of the peak rate for update `step` of `steps`, counted from 1."""
+        seen, total = step * batch_seconds, steps * batch_seconds
+        warmup = (self.warmup_steps or 0) * batch_seconds or (self.warmup_hours or 0) * 3600
+        warmup = warmup or self.warmup * total
         if seen <= warmup:
             return seen / warmup
         if self.name == "noam":

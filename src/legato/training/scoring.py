@@ -13,7 +13,7 @@ from legato.batching.plan import Plan
 from legato.batching.split import Fits
 from legato.distributed.world import World
 from legato.store.reader import Store
-from legato.task import Score, Task
+from legato.task import Batch, Score, Task
 from legato.training.health import evaluating
 
 SECONDS_PER_RANK = {"cpu": 60.0, "cuda": 600.0}
@@ -27,8 +27,15 @@ class Result:
 
 
 class Scorer:
-    def __init__(self, task: Task, store: Store, world: World, fits: Fits) -> None:
-        self._task, self._world = task, world
+    def __init__(
+        self,
+        task: Task,
+        store: Store,
+        world: World,
+        fits: Fits,
+        score: Callable[[Batch], Score] | None = None,
+    ) -> None:
+        self._task, self._world, self._score = task, world, score or task.score
         tokens = derive_columns(store, task.columns()).get("tokens")
         seconds = SECONDS_PER_RANK[world.device.type] * world.ranks
         plan = Plan(store.seconds, tokens.lengths() if tokens else None, seconds)
@@ -50,7 +57,7 @@ class Scorer:
         scores: list[Score] = []
         with self._world.on_any_failure(rescue), evaluating(self._task), torch.no_grad():
             for update in self._feed.updates():
-                scores = [self._merge([*scores, *map(self._task.score, update)])]
+                scores = [self._merge([*scores, *map(self._score, update)])]
                 progress(update.step + 1)
         total = self._merge(self._world.gather(scores[0]))
         measures = {name: part / count if count else nan for name, (part, count) in total.measures.items()}
@@ -70,8 +77,10 @@ class Scorer:
         return Score(measures, [samples[name] for name in dict.fromkeys(self._shown) if name in samples])
 
 
-def describe(measures: Mapping[str, float | None]) -> str:
+def describe(measures: Mapping[str, float | None], leads: str = "wer") -> str:
     known = {name: nan if value is None else value for name, value in measures.items()}
-    rates = [f"{name.upper()} {known[name]:.2%}" for name in ("wer", "cer") if name in known]
+    rates = [
+        f"{name.upper()} {known[name]:.2%}" for name in dict.fromkeys([leads, "wer", "cer"]) if name in known
+    ]
     others = [f"{name} {value:.4g}" for name, value in known.items() if name not in ("wer", "cer")]
     return ", ".join(rates + others)

@@ -1,31 +1,25 @@
 """The part of the two Conformer tasks that does not depend on the head."""
 
-import math
+from abc import abstractmethod
 
 from torch import Tensor, nn
 
 from legato.models.conformer.encoder import SUBSAMPLING, Encoder, EncoderSettings, subsampled
-from legato.models.recognition import RecogniserSettings, RecognitionTask
-from legato.ops.features import Lengths
-from legato.text.tokenizers import BLANK, Tokenizer
+from legato.models.scratch import ScratchSettings, ScratchTask
+from legato.ops.windows import Lengths
+from legato.text.tokenizers import Tokenizer
 
 
-def classifier(width: int, tokenizer: Tokenizer) -> nn.Linear:
-    """An output layer that starts with even odds of a blank, which training would have to find first."""
-    layer = nn.Linear(width, tokenizer.size)
-    layer.bias.data[BLANK] = math.log(tokenizer.size)
-    return layer
-
-
-class ConformerSettings(RecogniserSettings):
+class ConformerSettings(ScratchSettings):
     encoder: EncoderSettings = EncoderSettings()
 
 
-class Conformer(RecognitionTask):
+class Conformer(ScratchTask):
     def __init__(self, settings: ConformerSettings, tokenizer: Tokenizer) -> None:
         super().__init__(settings, tokenizer)
         self.encoder = Encoder(self.features.size, settings.encoder)
         self.frames_per_second = self.sample_rate / self.features.step / SUBSAMPLING
+        self.frame_seconds = 1 / self.frames_per_second
         # The plan asks for costs many times a step, so their coefficients are worked out once.
         sizes, image = settings.encoder, settings.encoder.filters * self.features.size
         block = (4 * sizes.expansion + 7) * sizes.width**2
@@ -34,6 +28,12 @@ class Conformer(RecognitionTask):
         activations = sizes.blocks * sizes.width * (8 * sizes.expansion + 28) + 3 * image
         self._bytes_per_frame = 4 * (activations + 4 * tokenizer.size)
         self._bytes_per_pair = 4 * sizes.heads * (sizes.blocks + 6)
+
+    @abstractmethod
+    def head(self) -> list[nn.Module]: ...
+
+    def layers(self) -> list[list[nn.Module]]:
+        return [[self.encoder.subsampling], *([block] for block in self.encoder.blocks), self.head()]
 
     def encode(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
         return self.encoder(features, frames)

@@ -1,7 +1,7 @@
 """The Conformer encoder (Gulati et al. 2020). Neither padding nor batch-mates change a clip's output."""
 
 import math
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from legato.ops.dropout import add_dropped, dropout
-from legato.ops.features import Lengths
+from legato.ops.norms import MaskedBatchNorm
 from legato.ops.padding import round_length, valid
+from legato.ops.windows import Lengths
 from legato.settings import Settings
 
 SUBSAMPLING = 4
@@ -23,6 +24,7 @@ class EncoderSettings(Settings):
     kernel: int = Field(32, ge=1, description="of the depthwise convolution, in subsampled frames")
     expansion: int = Field(4, ge=1, description="of the feed-forward layers")
     filters: int = Field(144, ge=1, description="of the two subsampling convolutions")
+    norm: Literal["layer", "batch"] = Field("layer", description="inside the convolution module")
     dropout: float = Field(0.1, ge=0, lt=1)
 
     @model_validator(mode="after")
@@ -47,7 +49,7 @@ class Subsampling(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         _, frames, bins = features.shape
-        spare = SUBSAMPLING * round_length(math.ceil(frames / SUBSAMPLING)) - frames
+        spare = SUBSAMPLING * round_length((frames + SUBSAMPLING - 1) // SUBSAMPLING) - frames
         # Padding once, while the image has one channel, spares both convolutions their slow border kernels.
         padded = functional.pad(features, (3, -bins % SUBSAMPLING, 6, spare))
         # On one channel a plain product beats a convolution. Channels then stay last, so nothing is copied.
@@ -99,6 +101,9 @@ class RelativeAttention(nn.Module):
 def _by_key(scores: Tensor) -> Tensor:
     """Scores by (..., query, distance), distances T - 1 down to -T, viewed by (..., query, key)."""
     frames = scores.shape[-2]
+    if torch.compiler.is_exporting():  # ONNX has no strides
+        position = torch.arange(frames, device=scores.device)
+        return scores.gather(-1, (position - position[:, None] + frames - 1).expand(*scores.shape[:-1], -1))
     return scores.as_strided(
         (*scores.shape[:-1], frames), (*scores.stride()[:-2], 2 * frames - 1, 1), frames - 1
     )
@@ -111,21 +116,25 @@ def _sinusoids(frames: int, width: int, device: torch.device) -> Tensor:
 
 
 class Convolution(nn.Module):
-    """LayerNorm stands where the paper has BatchNorm, which would make a clip depend on its batch."""
+    """By default LayerNorm stands where the paper has BatchNorm, which makes a clip depend on its batch."""
 
-    def __init__(self, width: int, kernel: int) -> None:
+    def __init__(self, width: int, kernel: int, norm: str) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.expand = nn.Linear(width, 2 * width)
         # Time is the height. As the width, some lengths hang oneDNN's bf16 kernel on the CPU for good.
         self.depthwise = nn.Conv2d(width, width, (kernel, 1), padding=(kernel // 2, 0), groups=width)
-        self.inner_norm = nn.LayerNorm(width)
+        self.inner_norm = nn.LayerNorm(width) if norm == "layer" else MaskedBatchNorm(width)
         self.output = nn.Linear(width, width)
 
     def forward(self, hidden: Tensor, real: Tensor) -> Tensor:
         gated = functional.glu(self.expand(self.norm(hidden))) * real
         mixed = self.depthwise(gated[:, :, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, :, 0]
-        return self.output(functional.silu(self.inner_norm(mixed[:, -hidden.shape[1] :])))
+        mixed = mixed[:, 1 - self.depthwise.kernel_size[0] % 2 :]  # an even kernel gives one frame too many
+        masked = isinstance(self.inner_norm, MaskedBatchNorm)
+        return self.output(
+            functional.silu(self.inner_norm(mixed, real) if masked else self.inner_norm(mixed))
+        )
 
 
 class Block(nn.Module):
@@ -133,7 +142,7 @@ class Block(nn.Module):
         super().__init__()
         self.before = FeedForward(settings.width, settings.expansion)
         self.attention = RelativeAttention(settings.width, settings.heads)
-        self.convolution = Convolution(settings.width, settings.kernel)
+        self.convolution = Convolution(settings.width, settings.kernel, settings.norm)
         self.after = FeedForward(settings.width, settings.expansion)
         self.norm = nn.LayerNorm(settings.width)
 

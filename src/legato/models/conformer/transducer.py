@@ -8,8 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from legato.decoding.greedy import State, greedy_transducer
-from legato.models.conformer.base import Conformer, ConformerSettings, classifier
+from legato.decoding.search import Search
+from legato.decoding.transducer_beam import transducer_beam
+from legato.decoding.words import Heard
+from legato.models.conformer.base import Conformer, ConformerSettings
+from legato.models.recognition import Decoder, classifier
 from legato.ops.dropout import dropout
+from legato.ops.features import full_precision
 from legato.ops.transducer import transducer_loss
 from legato.settings import Settings
 from legato.task import Batch
@@ -22,6 +27,7 @@ class PredictorSettings(Settings):
     embedding: int = Field(320, ge=1)
     width: int = Field(320, ge=1)
     layers: int = Field(1, ge=1)
+    norm: bool = Field(True, description="a LayerNorm after the LSTM")
     dropout: float = Field(0.0, ge=0, lt=1, description="on the embedding and on the output")
 
 
@@ -35,12 +41,14 @@ class ConformerTransducerSettings(ConformerSettings):
 
 
 class ConformerTransducer(Conformer):
+    token_rows = *Conformer.token_rows, "embedding.weight"
+
     def __init__(self, settings: ConformerTransducerSettings, tokenizer: Tokenizer) -> None:
         super().__init__(settings, tokenizer)
         self.predictor = predictor = settings.predictor
         self.embedding = nn.Embedding(tokenizer.size, predictor.embedding)
         self.lstm = nn.LSTM(predictor.embedding, predictor.width, predictor.layers, batch_first=True)
-        self.norm = nn.LayerNorm(predictor.width)
+        self.norm = nn.LayerNorm(predictor.width) if predictor.norm else nn.Identity()
         self.from_predictor = nn.Linear(predictor.width, settings.joint, bias=False)
         self.from_encoder = nn.Linear(settings.encoder.width, settings.joint)
         self.output = classifier(settings.joint, tokenizer)
@@ -49,7 +57,7 @@ class ConformerTransducer(Conformer):
     def predict(self, tokens: Tensor, state: State | None) -> tuple[Tensor, State]:
         rate = self.predictor.dropout if self.training else 0.0
         # The LSTM is a small part of the work, and in float32 it has a fused kernel on every device.
-        with torch.autocast("cuda" if tokens.is_cuda else "cpu", enabled=False):
+        with full_precision(tokens):
             hidden, after = self.lstm(dropout(self.embedding(tokens), rate), state)
         return self.from_predictor(dropout(self.norm(hidden), rate)), after
 
@@ -64,8 +72,20 @@ class ConformerTransducer(Conformer):
             *joint, tokens.values, self.frames(batch.host_lengths), tokens.host_lengths, BLANK
         )
 
-    def decode(self, encoded: Tensor, frames: Tensor) -> list[list[int]]:
-        return greedy_transducer(self, self.from_encoder(encoded), frames)
+    def head(self) -> list[nn.Module]:
+        return [self.embedding, self.lstm, self.norm, self.from_predictor, self.from_encoder, self.output]
+
+    def decoder(self, search: Search, times: bool = False) -> Decoder:
+        search.refuse_words("A transducer")
+
+        def decode(encoded: Tensor, frames: Tensor) -> list[Heard]:
+            encoded = self.from_encoder(encoded)
+            if search.width == 1:
+                return list(map(self.heard, greedy_transducer(self, encoded, frames)))
+            clips = (clip[:count] for clip, count in zip(encoded, frames.tolist(), strict=True))
+            return [self.heard(transducer_beam(self, clip, search.width)) for clip in clips]
+
+        return decode
 
     def _cells(self, count: int, seconds: float, tokens: int) -> float:
         return count * (seconds * self.frames_per_second + 1) * (tokens + 1)

@@ -1,0 +1,144 @@
+"""The peer: Hugging Face's Trainer with stored features, fused AdamW, and nothing logged or saved."""
+
+import itertools
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import legato
+from benchmarks.common import in_fresh_process, memory_mb, print_table
+from benchmarks.training import Measured, time_recipe
+
+NAMES = {"whisper-tiny": "openai/whisper-tiny", "wav2vec2": "facebook/wav2vec2-base-960h"}
+CLIPS, WARM_UP = 8, 1  # in an update; and updates
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: str
+    store: Path
+    folder: Path
+    precision: str
+    steps: int
+
+
+def whisper_parts(clips):
+    import transformers
+
+    name = NAMES["whisper-tiny"]
+    processor = transformers.WhisperProcessor.from_pretrained(name, language="en", task="transcribe")
+    rows = [
+        {
+            "input_features": processor(
+                clip.audio(), sampling_rate=16_000, return_tensors="pt"
+            ).input_features[0],
+            "labels": processor.tokenizer(clip.text).input_ids[1:],
+        }
+        for clip in clips
+    ]
+    return transformers.WhisperForConditionalGeneration.from_pretrained(name), rows, {}
+
+
+def wav2vec2_parts(clips):
+    import transformers
+
+    processor = transformers.Wav2Vec2Processor.from_pretrained(NAMES["wav2vec2"])
+    model = transformers.Wav2Vec2ForCTC.from_pretrained(NAMES["wav2vec2"], ctc_loss_reduction="mean")
+    model.freeze_feature_encoder()
+    torch.nn.init.uniform_(model.wav2vec2.masked_spec_embed)  # the checkpoint has none
+    rows = [
+        {
+            "input_values": processor(clip.audio(), sampling_rate=16_000, return_tensors="pt").input_values[
+                0
+            ],
+            "labels": processor.tokenizer(clip.text.upper()).input_ids,
+        }
+        for clip in clips
+    ]
+    return model, rows, {"train_sampling_strategy": "group_by_length"}
+
+
+def collate(rows):
+    def padded(name, value):
+        return torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row[name]) for row in rows], True, value)
+
+    inputs = next(iter(rows[0]))
+    return {
+        inputs: padded(inputs, 0),
+        "labels": padded("labels", -100),
+        "seconds": sum(r["seconds"] for r in rows),
+    }
+
+
+def train_peer(job: Job, at_once: int) -> Measured:
+    """`at_once` clips make a pass, and the passes of an update are accumulated."""
+    import transformers
+
+    imports, whisper, store = memory_mb("VmRSS"), job.recipe != "wav2vec2", legato.Store(job.store)
+    # Whisper's clips all cost the same and their features are large, so a fair sample of them will do.
+    clips = [store[n] for n in range(0, len(store), len(store) // 100 if whisper else 1)]
+    model, rows, options = (whisper_parts if whisper else wav2vec2_parts)(clips)
+    rows = [row | {"seconds": clip.seconds} for row, clip in zip(rows, clips, strict=True)]
+    audio, marks = [0.0], []
+
+    class Counting(transformers.Trainer):
+        def training_step(self, model, inputs, *more, **keywords):
+            audio[0] += inputs.pop("seconds")
+            return super().training_step(model, inputs, *more, **keywords)
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            marks.append((time.perf_counter(), audio[0]))
+
+    arguments = transformers.TrainingArguments(
+        str(job.folder / "peer"),
+        per_device_train_batch_size=at_once,
+        gradient_accumulation_steps=CLIPS // at_once,
+        max_steps=WARM_UP + job.steps,
+        optim="adamw_torch_fused",
+        bf16=job.precision == "bf16",
+        use_cpu=True,
+        remove_unused_columns=False,
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+        report_to=[],
+        **options,
+    )
+    trainer = Counting(model, arguments, collate, rows, callbacks=[Clock()])
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    (start, before), (end, after) = marks[WARM_UP - 1], marks[-1]
+    # Its few updates of Whisper may have drawn longer or shorter clips, at the same cost.
+    seconds = job.steps * CLIPS * store.seconds.mean() if whisper else after - before
+    return Measured(seconds / (end - start), memory_mb(), imports, 0.0, model.num_parameters())
+
+
+def compare(job: Job, ours: dict[str, tuple[int, dict]], passes: tuple[int, ...], rounds: int) -> None:
+    """`ours` has the steps and the settings of each of Legato's rows."""
+    results: dict[str, list[Measured]] = {}
+    numbers = itertools.count()
+    for _ in range(rounds):
+        for name, (steps, settings) in ours.items():
+            run, settings = (
+                job.folder / f"{job.precision}-{next(numbers)}",
+                settings | {"precision": job.precision},
+            )
+            measured = in_fresh_process(time_recipe, job.recipe, job.store, run, WARM_UP, steps, settings)
+            results.setdefault(name, []).append(measured)
+        for at_once in passes:
+            results.setdefault(f"Trainer, {at_once} clips a pass", []).append(
+                in_fresh_process(train_peer, job, at_once)
+            )
+    speeds = {
+        name: statistics.median(one.audio_per_second for one in found) for name, found in results.items()
+    }
+    best = max(speed for name, speed in speeds.items() if name not in ours)
+    rows = [
+        [name, job.precision, f"{speed:.1f}", f"{speed / best:.2f}", f"{results[name][-1].peak_mb:,.0f}"]
+        for name, speed in speeds.items()
+    ]
+    print_table(["Trainer", "Precision", "Audio seconds per second", "Ratio", "Peak MB"], rows)

@@ -1,0 +1,78 @@
+"""Transcription of audio as it comes, in constant memory."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import soxr
+import torch
+
+from legato.api.samples import as_samples
+from legato.decoding.greedy import collapse
+from legato.decoding.words import Emission
+from legato.errors import LegatoError
+from legato.models.ctc import CtcTask
+from legato.models.recognition import RecognitionTask
+from legato.models.scratch import StreamingTask
+from legato.ops.windows import Carry
+from legato.text.tokenizers import BLANK
+
+LONGEST_CHUNK = 20  # seconds
+
+
+def why_not_streaming(task: RecognitionTask) -> str | None:
+    if isinstance(task, StreamingTask):
+        return task.why_not_streaming()
+    return "its encoder attends to the whole clip; deepspeech and streaming-convnet do not"
+
+
+class Stream:
+    """What `feed` and `finish` return adds up to the greedy transcript of the whole audio."""
+
+    def __init__(self, task: RecognitionTask, sample_rate: int) -> None:
+        if reason := why_not_streaming(task):
+            raise LegatoError(f"This model cannot stream: {reason}.")
+        assert isinstance(task, StreamingTask) and isinstance(task, CtcTask)
+        self._task, self._carry = task, Carry()
+        native = sample_rate == task.sample_rate
+        self._resampler = None if native else soxr.ResampleStream(sample_rate, task.sample_rate, 1)
+        self._frame, self._token = 0, BLANK  # the next frame, and the best token of the one before
+        self._spoken = self._space = False
+
+    def feed(self, samples: np.ndarray | torch.Tensor) -> str:
+        """The text that these mono samples add. It never takes back a letter."""
+        return self._text(self.emissions(as_samples(samples)))
+
+    def finish(self) -> str:
+        """The rest of the text. It ends the stream."""
+        return self._text(self.emissions(np.zeros(0, np.float32), last=True))
+
+    def emissions(self, samples: np.ndarray, last: bool = False) -> Iterator[Emission]:
+        """A token that goes on into the next chunk is given once, with its frames so far."""
+        if self._carry.last:
+            raise LegatoError("This stream is finished. Start another with `model.stream()`.")
+        if self._resampler is not None:
+            samples = self._resampler.resample_chunk(samples, last=last)
+        size = LONGEST_CHUNK * self._task.sample_rate
+        for start in range(0, len(samples) or 1, size):
+            self._carry.last = last and start + size >= len(samples)
+            path = [self._token, *self._path(samples[start : start + size])]
+            offset = self._frame - 1
+            yield from (Emission(token, offset + a, offset + b) for token, a, b in collapse(path) if a)
+            self._frame, self._token = offset + len(path), path[-1]
+
+    @torch.no_grad()
+    def _path(self, samples: np.ndarray) -> list[int]:
+        task = self._task
+        audio = torch.tensor(samples, device=task.output.weight.device)[None]
+        encoded = task.encode_chunk(task.features.stream(audio, self._carry), self._carry)
+        return list(task.logits(encoded)[0].argmax(1).tolist())
+
+    def _text(self, emissions: Iterator[Emission]) -> str:
+        """A space is held back until a letter follows it."""
+        letters = []
+        for letter in "".join(self._task.tokenizer.written[one.token] for one in emissions):
+            if not letter.isspace():
+                letters.append(" " * (self._space and self._spoken) + letter)
+                self._spoken = True
+            self._space = letter.isspace()
+        return "".join(letters)

@@ -1,0 +1,172 @@
+"""The weights that a run starts from, and an account of what was loaded, reset and frozen."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from legato.api.building import model_of, new_task, saved_task, tokenizer_for
+from legato.api.model_folder import find_model, has_weights, settings_of
+from legato.api.run_folder import RunFolder
+from legato.errors import LegatoError
+from legato.models.pretrained import hub
+from legato.models.pretrained.base import PretrainedSettings, PretrainedTask
+from legato.models.recognition import RecognitionTask
+from legato.models.scratch import ScratchSettings, ScratchTask
+from legato.progress import log, plural
+from legato.recipes.schema import Recipe
+from legato.store.mix import Mix
+from legato.task import Task
+from legato.text.files import saved_tokenizer
+from legato.text.scripts import leading_rate
+from legato.text.tokenizers import Tokenizer
+from legato.training.checkpoints import WEIGHTS, load_weights, read_tensors
+
+NAMED = 12
+
+
+def starting_task(recipe: Recipe, own: Task | None, init: Path | None, folder: RunFolder, clips: Mix) -> Task:
+    # Once a run has weights of its own, the model that it started from may be gone.
+    begun = has_weights(folder.model)
+    if own is not None:
+        if init is not None and not begun:
+            load_weights(own, find_model(init) / WEIGHTS)
+            log.info(f"Starting from all the weights of {init}")
+        return own
+    model, resets = model_of(recipe), recipe.init.drop_source_layers
+    torch.manual_seed(recipe.seed)
+    task: RecognitionTask
+    if begun:
+        task = saved_task(model, folder.model)
+    elif isinstance(model, PretrainedSettings):
+        task = _from_checkpoint(model, init, clips, resets)
+    elif init is not None and isinstance(model, ScratchSettings):
+        task = _from_model(model, find_model(init), clips, resets)
+    elif resets or recipe.init.freeze:
+        raise LegatoError("init.drop_source_layers and init.freeze need a model to start from. Give --init.")
+    else:
+        task = saved_task(model, folder.model) if folder.claimed else new_task(model, clips)
+    _freeze(task, recipe.init.freeze)
+    task.goal = leading_rate(clips.texts())
+    return task
+
+
+def _from_checkpoint(model: PretrainedSettings, init: Path | None, clips: Mix, resets: int) -> PretrainedTask:
+    source = model.pretrained if init is None else str(init if hub.is_checkpoint(init) else find_model(init))
+    task = model.open(source, clips.texts())
+    for module in _top(task, resets).modules():
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()  # type: ignore[operator]
+    fresh = {*_names(task, _top(task, resets)), *(f"network.{name}" for name in task.origin.fresh)}
+    _tell(task, source, fresh, task.origin.unused, [] if resets else task.origin.new_symbols)
+    return task
+
+
+def _from_model(model: ScratchSettings, start: Path, clips: Mix, resets: int) -> ScratchTask:
+    theirs = settings_of(start)
+    if not isinstance(theirs, ScratchSettings):
+        raise LegatoError(f"{start} is a {theirs.family} model, and the recipe is for {model.family}.")
+    for key, value in theirs.features:  # weights of the right shapes may have heard other features
+        if value != (ours := getattr(model.features, key)):
+            raise LegatoError(
+                f"{start} has model.features.{key}={value}, and the recipe has {ours}. Match them."
+            )
+    old = saved_tokenizer(start, theirs.text.lowercase)
+    keeps = theirs.text == model.text and (model.text.file or not any(map(old.unknown, clips.texts())))
+    task, source = model.build(old if keeps else tokenizer_for(model, clips)), read_tensors(start / WEIGHTS)
+    wanted, fresh = task.state_dict(), set(_names(task, _top(task, resets)))
+    for name in [name for name in wanted if name not in fresh]:
+        weight = source.get(name)
+        if weight is not None and name in task.token_rows and weight.shape[1:] == wanted[name].shape[1:]:
+            ours, there = _shared_rows(task.tokenizer, old)
+            wanted[name][ours] = weight[there]
+        elif weight is not None and weight.shape == wanted[name].shape:
+            wanted[name].copy_(weight)
+        else:
+            raise LegatoError(
+                f"{start} does not fit this model: {name} is "
+                f"{'absent' if weight is None else tuple(weight.shape)} there and {tuple(wanted[name].shape)}"
+                " here. Match the recipe's sizes, or reset that layer with init.drop_source_layers."
+            )
+    unused = [name for name in source if name not in wanted]
+    if unused and not resets:
+        raise LegatoError(
+            f"{start} does not fit this model: {unused[0]} is absent here. Match the recipe's sizes, or "
+            "set init.drop_source_layers to start from its lower layers."
+        )
+    new = [] if resets else sorted(set(task.tokenizer.written) - set(old.written))
+    _tell(task, str(start), fresh, unused, new)
+    return task
+
+
+def _shared_rows(new: Tokenizer, old: Tokenizer) -> tuple[list[int], list[int]]:
+    rows = {text: row for row, text in enumerate(old.written)}
+    shared = [row for row, text in enumerate(new.written) if text in rows]
+    return shared, [rows[new.written[row]] for row in shared]
+
+
+def _top(task: RecognitionTask, count: int) -> nn.Module:
+    layers = task.layers()
+    if count >= len(layers):
+        raise LegatoError(
+            f"init.drop_source_layers is {count}, and the model has {len(layers)} layers in all."
+        )
+    return nn.ModuleList(module for layer in layers[len(layers) - count :] for module in layer)
+
+
+def _names(task: Task, part: nn.Module) -> list[str]:
+    inside = set(map(id, part.state_dict(keep_vars=True).values()))
+    return [name for name, tensor in task.state_dict(keep_vars=True).items() if id(tensor) in inside]
+
+
+def _freeze(task: RecognitionTask, count: int) -> None:
+    if isinstance(task, PretrainedTask):
+        task.prepare()
+    if count >= len(layers := task.layers()):
+        raise LegatoError(f"init.freeze is {count}, and the model has {len(layers)} layers in all.")
+    nn.ModuleList(module for layer in layers[:count] for module in layer).requires_grad_(False)
+    if frozen := [name for name, weight in task.named_parameters() if not weight.requires_grad]:
+        names = [name for name, _ in task.named_parameters()]
+        adapted = any(".lora_" in name for name in names)
+        where = "; LoRA's adapters train" if adapted else f" in {_brief(frozen, names)}"
+        log.info(f"Frozen: {_count(task, frozen)}{where}")
+
+
+def _tell(task: Task, source: str, fresh: set[str], unused: list[str], new_symbols: list[str]) -> None:
+    names = [name for name, _ in task.named_parameters()]
+    loaded, reset = ([name for name in names if (name in fresh) == wanted] for wanted in (False, True))
+    log.info(
+        f"Loaded from {source}: {_count(task, loaded)}" + (" (all)" if not reset and not new_symbols else "")
+    )
+    if reset:
+        log.info(f"Reset: {_count(task, reset)} in {_brief(reset, names)}")
+    if new_symbols:
+        shown = " ".join(map(repr, new_symbols[:NAMED])) + " ..." * (len(new_symbols) > NAMED)
+        log.info(
+            f"Kept the rows of shared symbols, and reset those of {len(new_symbols):,} new ones: {shown}"
+        )
+    if unused:
+        log.info(f"Not used: {_brief(unused, [*names, *unused])}")
+
+
+def _count(task: Task, names: Iterable[str]) -> str:
+    return plural(sum(task.get_parameter(name).numel() for name in names), "parameter")
+
+
+def _brief(names: list[str], everything: list[str]) -> str:
+    """The outermost modules that hold nothing but these names, with runs of numbered ones as ranges."""
+    chosen = {name.removeprefix("network.") for name in names}
+    others = [short for name in everything if (short := name.removeprefix("network.")) not in chosen]
+    mixed = {name[: dot.start()] for name in others for dot in re.finditer(r"\.", name)}
+
+    def outermost(name: str) -> str:
+        starts = (name[: dot.start()] for dot in re.finditer(r"\.|$", name))
+        return next(start for start in starts if start not in mixed)
+
+    modules = dict.fromkeys(outermost(name.removeprefix("network.")) for name in names)
+    runs = [list(run) for _, run in groupby(modules, lambda module: re.sub(r"\.\d+$", ".", module))]
+    listed = [run[0] + (f" to {run[-1].rpartition('.')[2]}" if len(run) > 1 else "") for run in runs]
+    return ", ".join(listed[:NAMED]) + " ..." * (len(listed) > NAMED)

@@ -1,0 +1,39 @@
+"""`legato export` and `legato average`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from legato.cli.output import AsJson, ModelPath, print_json
+
+
+def export(
+    model: ModelPath,
+    out: Annotated[Path, typer.Option(metavar="PATH", help="An .onnx file, or a folder.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write a model as ONNX, or Whisper and wav2vec2 as a folder for transformers."""
+    from legato.api.exporting import export as write
+
+    files = [str(path) for path in write(model, out)]
+    if as_json:
+        print_json({"files": files})
+    else:
+        print("\n".join(files))
+
+
+def average(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    out: Annotated[Path, typer.Option(metavar="MODEL", help="The model folder to write.")],
+    best: Annotated[int | None, typer.Option(metavar="N", min=2, help="How many checkpoints.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a model from the mean of a run's best checkpoints."""
+    from legato.api.averaging import average as write
+
+    steps = write(run, out, best)
+    if as_json:
+        print_json({"steps": steps, "model": str(out)})
+    else:
+        print(f"{out} is the mean of steps {', '.join(map(str, steps))}")

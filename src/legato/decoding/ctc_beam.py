@@ -1,0 +1,118 @@
+"""Beam search for CTC with Flashlight's decoder, optionally held to a lexicon and led by a language model."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from legato.decoding import language_model
+from legato.decoding.greedy import collapse
+from legato.decoding.search import Search
+from legato.decoding.words import Emission
+from legato.errors import LegatoError
+from legato.extras import need
+from legato.progress import log
+from legato.text.tokenizers import BLANK, Tokenizer
+
+TOKENS_TRIED = 40  # in each frame
+MARGIN = 40.0  # nats behind the best, beyond which a hypothesis is dropped
+NEVER = -1e4
+
+
+class CtcBeam:
+    def __init__(self, tokenizer: Tokenizer, search: Search) -> None:
+        self._library = library = need("flashlight.lib.text.decoder", "lm")
+        self._tokenizer, self._search = tokenizer, search
+        # Where the space is a token of its own, it ends each word. Word pieces carry it with them.
+        spaces = [token for token, text in enumerate(tokenizer.written) if text == " "]
+        self._spaced = bool(spaces) and all(text == " " or " " not in text for text in tokenizer.written)
+        self._silence = spaces[0] if self._spaced else BLANK
+        self._model, self._trie, self._unknown = library.ZeroLM(), None, 0
+        if search.knows_words:
+            self._learn_words(list(self._spellings()))
+        self.weigh(search.lm_alpha, search.lm_beta)
+
+    def weigh(self, alpha: float, beta: float) -> None:
+        """Change the two weights, without reading the language model again."""
+        library = self._library
+        common = {
+            "beam_size": self._search.width,
+            "beam_size_token": min(TOKENS_TRIED, self._tokenizer.size),
+            "beam_threshold": MARGIN,
+            "lm_weight": alpha * math.log(10),  # KenLM's logarithms are decimal
+            "sil_score": 0.0,
+            "log_add": True,
+            "criterion_type": library.CriterionType.CTC,
+        }
+        if self._trie is None:
+            options = library.LexiconFreeDecoderOptions(**common)
+            self._decoder = library.LexiconFreeDecoder(options, self._model, BLANK, BLANK, [])
+        else:
+            options = library.LexiconDecoderOptions(**common, word_score=beta, unk_score=-math.inf)
+            tokens = self._silence, BLANK, self._unknown
+            self._decoder = library.LexiconDecoder(options, self._trie, self._model, *tokens, [], False)
+
+    def __call__(self, scores: np.ndarray) -> list[Emission]:
+        """`scores` are one clip's (frames, tokens) log-probabilities."""
+        frames = np.arange(len(scores))
+        if self._trie is not None and self._spaced:  # models never learn a space after the last word
+            ending = np.full((1, scores.shape[1]), NEVER)
+            ending[0, [BLANK, self._silence]] = 0
+            scores, frames = np.concatenate([scores, ending]), np.append(frames, len(frames))
+        elif self._trie is not None:
+            frames = _without_repeats(scores)
+        scores = np.ascontiguousarray(scores[frames], np.float32)
+        found = self._decoder.decode(scores.ctypes.data, *scores.shape)
+        path = max(found, key=lambda result: result.score).tokens[1:-1] if found else []
+        return [Emission(one.token, frames[one.first], frames[one.stop - 1] + 1) for one in collapse(path)]
+
+    def _spellings(self) -> Iterator[tuple[str, list[int]]]:
+        tokenizer, search = self._tokenizer, self._search
+        if search.lexicon is not None:
+            entries = language_model.read_lexicon(Path(search.lexicon))
+        else:
+            entries = [[word] for word in language_model.words_of(Path(search.lm or ""))]
+        tokens = {text: token for token, text in enumerate(tokenizer.written)}
+        boundaries = str.maketrans("|_\u2581", "   ")
+        for word, *symbols in entries:
+            given = [tokens.get(symbol.translate(boundaries), BLANK) for symbol in symbols]
+            spelling = given if given and BLANK not in given else tokenizer.encode(word)
+            ended = not self._spaced or spelling[-1:] == [self._silence]
+            yield word, spelling if ended else [*spelling, self._silence]
+
+    def _learn_words(self, spellings: list[tuple[str, list[int]]]) -> None:
+        usable = [(word, tokens) for word, tokens in spellings if tokens and BLANK not in tokens]
+        source = self._search.lexicon or self._search.lm
+        if not usable:
+            raise LegatoError(f"The model can spell none of the words in {source}. Is it the same language?")
+        if lost := len(spellings) - len(usable):
+            log.warning(f"The model cannot spell {lost:,} of the {len(spellings):,} words in {source}.")
+        names = [*dict.fromkeys(["<unk>", *(word for word, _ in usable)])]
+        words = need("flashlight.lib.text.dictionary", "lm").Dictionary(names)
+        if self._search.lm is not None:
+            self._model = language_model.open_model(Path(self._search.lm), words)
+            self._check_overlap(len(names))
+        self._trie = self._library.Trie(self._tokenizer.size, self._silence)
+        start = self._model.start(False)
+        for word, tokens in usable:
+            number = words.get_index(word)
+            self._trie.insert(tokens, number, self._model.score(start, number)[1])
+        self._trie.smear(self._library.SmearingMode.MAX)
+
+    def _check_overlap(self, count: int) -> None:
+        start: Any = self._model.start(True)
+        unknown = self._model.score(start, self._unknown)[1]
+        if self._search.lexicon and all(self._model.score(start, n)[1] == unknown for n in range(count)):
+            raise LegatoError(
+                f"{self._search.lm} knows none of the words in {self._search.lexicon}. Match their case."
+            )
+
+
+def _without_repeats(scores: np.ndarray) -> np.ndarray:
+    """The decoder lets no token that ends a word last two frames, so of such a run the surest frame stays."""
+    keep = np.ones(len(scores), bool)
+    for token, first, stop in collapse(scores.argmax(1).tolist()):
+        keep[first:stop] = np.arange(stop - first) == scores[first:stop, token].argmax()
+    return np.flatnonzero(keep)

@@ -1,0 +1,117 @@
+"""Opens an n-gram model with KenLM, and finds the words that it or a lexicon knows."""
+
+import gzip
+import mmap
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import takewhile
+from pathlib import Path
+from typing import IO, Any
+
+from legato.errors import LegatoError
+from legato.extras import need
+
+BINARY = b"mmap lm "
+MARKS = {"<s>", "</s>", "<unk>", "<UNK>"}
+LONGEST_PREAMBLE = 1000  # lines
+
+
+def words_of(path: Path) -> list[str]:
+    with _opened(path) as file:
+        if _is_binary(file):
+            words = _words_of_binary(path, file)
+        else:
+            _skip_to(path, file, b"\\data\\")
+            _skip_to(path, file, b"\\1-grams:")
+            lines = map(bytes.split, takewhile(lambda line: not line.startswith(b"\\"), file))
+            words = [fields[1] for fields in lines if len(fields) > 1]
+    return [word for raw in words if (word := raw.decode(errors="replace")) and word not in MARKS]
+
+
+def read_lexicon(path: Path) -> list[list[str]]:
+    """Each line has a word, and may go on with its tokens."""
+    with _opened(path) as file:
+        try:
+            return [fields for line in file if (fields := line.decode("utf-8-sig").split())]
+        except UnicodeDecodeError as error:
+            raise LegatoError(f"The lexicon {path} is not UTF-8. Save it as UTF-8.") from error
+
+
+def open_model(path: Path, words: Any) -> Any:
+    kenlm = need("flashlight.lib.text.decoder.kenlm", "lm")
+    with _for_kenlm(path) as readable:
+        try:
+            return kenlm.KenLM(str(readable), words)
+        except RuntimeError as error:
+            reason = " ".join(str(error).splitlines()[-1:]).replace(str(readable), str(path))
+            raise LegatoError(f"KenLM cannot read {path}: {reason}") from error
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+            yield file  # type: ignore[misc]
+    except (OSError, EOFError) as error:
+        raise LegatoError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _is_binary(file: IO[bytes]) -> bool:
+    start = file.read(len(BINARY))
+    file.seek(0)
+    return start == BINARY
+
+
+def _words_of_binary(path: Path, file: IO[bytes]) -> list[bytes]:
+    """KenLM keeps them at the file's end, unless it was told not to."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if (start := content.rfind(b"<unk>\0")) < 0:
+            raise LegatoError(f"{path} does not list its words. Give them with --lexicon, one to a line.")
+        return content[start:].split(b"\0")
+
+
+def _skip_to(path: Path, file: IO[bytes], heading: bytes) -> int:
+    for number in range(LONGEST_PREAMBLE):
+        if file.readline(10_000).strip() == heading:
+            return number
+    raise LegatoError(f"{path} is neither an ARPA file nor a KenLM model: it has no line {heading.decode()}")
+
+
+@contextmanager
+def _for_kenlm(path: Path) -> Iterator[Path]:
+    """KenLM takes no prose before the counts, no compression, and no model of single words."""
+    with _opened(path) as file, tempfile.NamedTemporaryFile(suffix=".arpa") as copy:
+        if _is_binary(file):
+            yield path
+            return
+        preamble = _skip_to(path, file, b"\\data\\")
+        counts = list(takewhile(bytes.strip, file))
+        if (
+            not preamble
+            and len(counts) > 1
+            and path.suffix != ".gz"
+            and b"\t" in b"".join(file.readlines(99))
+        ):
+            yield path
+            return
+        file.seek(0)
+        _skip_to(path, file, b"\\data\\")
+        copy.writelines(_strict_lines(file, add_pairs=len(counts) == 1))
+        copy.flush()
+        yield Path(copy.name)
+
+
+def _strict_lines(file: IO[bytes], add_pairs: bool) -> Iterator[bytes]:
+    """An ARPA file from its counts on, with the tabs that KenLM wants."""
+    yield b"\\data\\\n"
+    order = 0
+    for line in file:
+        fields = line.split()
+        if line.startswith(b"\\"):
+            order += 1
+            yield b"\\2-grams:\n\n" * (add_pairs and order == 2) + line.strip() + b"\n"
+        elif order and fields:
+            yield b"\t".join([fields[0], b" ".join(fields[1 : order + 1]), *fields[order + 1 :]]) + b"\n"
+        else:
+            yield line.strip() + b"\n" + b"ngram 2=0\n" * (add_pairs and bool(fields))

@@ -1,0 +1,102 @@
+"""The streaming ConvNet (Pratap et al. 2020) with its CTC head."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+from torch import Tensor, nn
+
+from legato.models.convnet.arch import Arch
+from legato.models.convnet.layers import Convolution, Norm
+from legato.models.ctc import CtcTask
+from legato.models.recognition import classifier
+from legato.models.scratch import ScratchSettings, StreamingTask
+from legato.ops.augment import NO_MASKS, MaskSettings
+from legato.ops.padding import with_round_length
+from legato.ops.windows import Carry, Lengths
+from legato.progress import note_once
+from legato.text.tokenizers import Tokenizer
+
+
+class ConvNetSettings(ScratchSettings):
+    family: Literal["streaming-convnet"] = "streaming-convnet"
+    masks: MaskSettings = NO_MASKS
+    arch: tuple[str, ...] = Field(description="the lines of an `.arch` file, or its path")
+
+    @field_validator("arch", mode="before")
+    @classmethod
+    def _read_file(cls, arch: Any) -> Any:
+        """A run's recipe holds the lines, and so outlives the file."""
+        try:
+            return Path(arch).read_text("utf-8-sig").splitlines() if isinstance(arch, str) else arch
+        except (OSError, UnicodeDecodeError) as error:
+            raise ValueError(f"it cannot be read ({getattr(error, 'strerror', 'not UTF-8')})") from error
+
+    def build(self, tokenizer: Tokenizer) -> "ConvNet":
+        return ConvNet(self, tokenizer)
+
+
+class ConvNet(StreamingTask, CtcTask):
+    def __init__(self, settings: ConvNetSettings, tokenizer: Tokenizer) -> None:
+        super().__init__(settings, tokenizer)
+        arch = Arch(settings.arch, self.features.size, tokenizer.size)
+        if arch.masks is not None and (self.masks.time or self.masks.frequency):
+            note_once("The architecture's SAUG line gives the masks, in place of model.masks.")
+        self.masks = arch.masks or self.masks
+        self.body, self.output = nn.ModuleList(arch.layers), classifier(arch.width, tokenizer)
+        self._windows = [layer.window for layer in arch.layers if layer.window]
+        self._measure(arch)
+
+    def _measure(self, arch: Arch) -> None:
+        """The future that a frame needs, and the multiplications and values for a second of audio."""
+        self.frame_seconds = self.features.step / self.sample_rate
+        self.future_seconds = self.products = self._values = 0.0
+        for layer, width in zip(arch.layers, arch.widths, strict=True):
+            mixers = [part for part in layer.modules() if isinstance(part, Convolution)]
+            self.future_seconds += sum(mixer.over.right for mixer in mixers) * self.frame_seconds
+            self.frame_seconds *= layer.window.stride if layer.window else 1
+            dense = sum(part.weight.numel() for part in layer.modules() if isinstance(part, nn.Linear))
+            mixing = sum(mixer.convolution.weight[0].numel() * width for mixer in mixers)
+            self.products += (dense + mixing) / self.frame_seconds
+            self._values += width * (14 if dense and mixing else 2) / self.frame_seconds
+        self.products += self.output.weight.numel() / self.frame_seconds
+        self._values += 4 * self.tokenizer.size / self.frame_seconds
+
+    def layers(self) -> list[list[nn.Module]]:
+        """A norm counts with the layer before it."""
+        groups: list[list[nn.Module]] = []
+        for layer in (*self.body, self.output):
+            if isinstance(layer, Norm) and groups:
+                groups[-1].append(layer)
+            elif list(layer.parameters()):
+                groups.append([layer])
+        return groups
+
+    def frames(self, samples: Lengths) -> Lengths:
+        frames = self.features.frames(samples)
+        for window in self._windows:
+            frames = window.count(frames)
+        return frames
+
+    def encode(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = with_round_length(features) if self.training else features
+        for layer in self.body:
+            hidden = layer(hidden, frames)
+            frames = layer.window.count(frames) if layer.window else frames  # type: ignore[union-attr, operator]
+        return hidden, frames
+
+    def encode_chunk(self, features: Tensor, carry: Carry) -> Tensor:
+        for layer in self.body:
+            features = layer(features, carry)
+        return features
+
+    def why_not_streaming(self) -> str | None:
+        if any(isinstance(layer, Norm) and layer.over_time for layer in self.modules()):
+            return "its architecture normalises over time"
+        return super().why_not_streaming()
+
+    def time(self, count: int, seconds: float, tokens: int) -> float:
+        return count * seconds * self.products
+
+    def memory(self, count: int, seconds: float, tokens: int) -> float:
+        return 4 * count * (seconds + self.frame_seconds) * self._values

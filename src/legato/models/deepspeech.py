@@ -1,0 +1,78 @@
+"""DeepSpeech as Coqui STT trains it: three dense layers on a window of MFCCs, one LSTM, and two more."""
+
+from typing import Literal
+
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from legato.models.ctc import CtcTask
+from legato.models.recognition import classifier
+from legato.models.scratch import ScratchSettings, StreamingTask
+from legato.ops.dropout import dropout
+from legato.ops.padding import with_round_length
+from legato.ops.windows import Carry, Lengths, Window
+from legato.text.tokenizers import Tokenizer
+
+IDLE_ROWS = 8  # reading the recurrent weights costs each frame as much as computing on so many more clips
+
+
+class DeepSpeechSettings(ScratchSettings):
+    family: Literal["deepspeech"] = "deepspeech"
+    width: int = Field(2048, ge=1, description="Coqui STT's n_hidden")
+    context: int = Field(9, ge=0, description="frames on each side")
+    relu_clip: float = Field(20.0, gt=0)
+    dropout: float = Field(0.05, ge=0, lt=1, description="after each dense layer")
+
+    def build(self, tokenizer: Tokenizer) -> "DeepSpeech":
+        return DeepSpeech(self, tokenizer)
+
+
+class DeepSpeech(StreamingTask, CtcTask):
+    def __init__(self, settings: DeepSpeechSettings, tokenizer: Tokenizer) -> None:
+        super().__init__(settings, tokenizer)
+        self.settings, width = settings, settings.width
+        self.frame_seconds = self.features.step / self.sample_rate
+        self._context = Window(2 * settings.context + 1, 1, settings.context, settings.context)
+        inputs = self._context.size * self.features.size, width, width
+        self.before = nn.ModuleList(nn.Linear(size, width) for size in inputs)
+        self.lstm = nn.LSTM(width, width, batch_first=True)
+        self.after = nn.Linear(width, width)
+        self.output = classifier(width, tokenizer)
+        self._products = sum(weight.numel() for weight in self.parameters())
+
+    def layers(self) -> list[list[nn.Module]]:
+        return [[layer] for layer in (*self.before, self.lstm, self.after, self.output)]
+
+    def frames(self, samples: Lengths) -> Lengths:
+        return self.features.frames(samples)
+
+    def encode(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """The LSTM runs forwards, so it meets padding only after the clip, and needs no packing."""
+        features = with_round_length(features) if self.training else features
+        return self._dense(self.after, self.lstm(self._lower(features, None))[0]), frames
+
+    def encode_chunk(self, features: Tensor, carry: Carry) -> Tensor:
+        hidden = self._lower(features, carry)
+        if hidden.shape[1]:
+            hidden, carry.held[self.lstm] = self.lstm(hidden, carry.held.get(self.lstm))
+        return self._dense(self.after, hidden)
+
+    def _lower(self, features: Tensor, carry: Carry | None) -> Tensor:
+        covered, count = self._context.cover(features, carry)
+        hidden = covered.unfold(1, self._context.size, 1)[:, :count].flatten(2)
+        for layer in self.before:
+            hidden = self._dense(layer, hidden)
+        return hidden
+
+    def _dense(self, layer: nn.Module, hidden: Tensor) -> Tensor:
+        clipped = functional.hardtanh(layer(hidden), 0, self.settings.relu_clip)
+        return dropout(clipped, self.settings.dropout if self.training else 0.0)
+
+    def time(self, count: int, seconds: float, tokens: int) -> float:
+        recurrent = 4 * self.settings.width**2
+        return (seconds / self.frame_seconds + 1) * (count * self._products + IDLE_ROWS * recurrent)
+
+    def memory(self, count: int, seconds: float, tokens: int) -> float:
+        values = 28 * self.settings.width + 4 * self.tokenizer.size + 4 * tokens
+        return 4 * count * (seconds / self.frame_seconds + 1) * values

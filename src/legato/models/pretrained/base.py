@@ -1,0 +1,142 @@
+"""What Whisper and wav2vec2 share: freezing, LoRA, activation checkpointing, and the model folder."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from legato.errors import LegatoError
+from legato.extras import need
+from legato.files import writing
+from legato.models.pretrained import hub
+from legato.models.recognition import RecogniserSettings, RecognitionTask, Weights
+from legato.ops.attention import attend
+from legato.settings import Settings
+from legato.text.tokenizers import Tokenizer
+
+SAMPLE_RATE = 16_000
+
+
+class LoraSettings(Settings):
+    rank: int = Field(0, ge=0, description="0 trains the weights themselves")
+    alpha: float = Field(16.0, gt=0, description="an adapter is scaled by alpha / rank")
+    targets: tuple[str, ...] = Field(("q_proj", "v_proj"), min_length=1, description="names of linear layers")
+
+
+class PretrainedSettings(RecogniserSettings):
+    pretrained: str = Field(description="a name on the Hugging Face hub, or a folder")
+    freeze: Literal["nothing", "convolutions", "encoder"] = "nothing"
+    lora: LoraSettings = LoraSettings()
+    checkpointing: bool = Field(False, description="compute each layer again in backward, to save memory")
+
+    @property
+    def sample_rate(self) -> int:
+        return SAMPLE_RATE
+
+    @abstractmethod
+    def open(self, source: str, texts: Iterable[str] | None = None) -> "PretrainedTask":
+        """With the `texts` that it is to learn, the vocabulary may grow."""
+
+    def published(self, weights: Weights) -> Weights:
+        """A task's weights as transformers loads them: with adapters merged, and tied ones once."""
+        weights = {name.removeprefix("network."): tensor for name, tensor in weights.items()}
+        for layer in [name.partition(".lora_A.")[0] for name in weights if ".lora_A." in name]:
+            down, up = (weights.pop(f"{layer}.lora_{half}.default.weight") for half in "AB")
+            base = f"{layer}.base_layer.weight"
+            weights[base] = weights[base].addmm(up, down, alpha=self.lora.alpha / self.lora.rank)
+        weights = {name.replace(".base_layer.", "."): tensor for name, tensor in weights.items()}
+        output, embedding = weights.get("proj_out.weight"), weights.get("model.decoder.embed_tokens.weight")
+        if output is not None and embedding is not None and torch.equal(output, embedding):
+            del weights["proj_out.weight"]
+        return weights
+
+
+@dataclass
+class Origin:
+    """What did not come from the checkpoint, and what of it was left."""
+
+    fresh: list[str]
+    unused: list[str]
+    new_symbols: list[str] = field(default_factory=list)
+
+
+class PretrainedTask(RecognitionTask):
+    """Legato has its own forward passes, for transformers' ones read values back and attend to padding."""
+
+    def __init__(
+        self, settings: PretrainedSettings, tokenizer: Tokenizer, network: Any, extractor: Any, origin: Origin
+    ) -> None:
+        super().__init__(settings, tokenizer)
+        if extractor.sampling_rate != SAMPLE_RATE:
+            raise LegatoError(f"{settings.pretrained} wants {extractor.sampling_rate} Hz, not {SAMPLE_RATE}.")
+        self.network: Any = network
+        self.config, self.extractor, self.origin = network.config, extractor, origin
+        self._freeze, self._lora, self._checkpointing = settings.freeze, settings.lora, settings.checkpointing
+
+    @abstractmethod
+    def parts(self) -> dict[str, list[nn.Module]]:
+        """The "convolutions", the whole "encoder", and the "head" that LoRA leaves trainable."""
+
+    def prepare(self) -> None:
+        """Add the adapters, and freeze what the recipe says."""
+        parts = self.parts()
+        if self._lora.rank:
+            self._add_adapters([] if self._freeze != "encoder" else parts["encoder"])
+            nn.ModuleList(parts["head"]).requires_grad_(True)
+        nn.ModuleList(parts.get(self._freeze, [])).requires_grad_(False)
+
+    def _add_adapters(self, frozen: list[nn.Module]) -> None:
+        peft, lora = need("peft", "pretrained"), self._lora
+        left_out = set(nn.ModuleList([*frozen, *self.parts()["head"]]).modules())
+        linear = [
+            name
+            for name, module in self.network.named_modules()
+            if isinstance(module, nn.Linear) and module not in left_out and name != "proj_out"
+        ]
+        known = sorted({name.rpartition(".")[2] for name in linear})
+        if unknown := [target for target in lora.targets if target not in known]:
+            choices = ", ".join(known) or "none, since all are frozen"
+            raise LegatoError(f"model.lora.targets has {unknown[0]!r}. The layers that can train: {choices}.")
+        targets = [name for name in linear if name.rpartition(".")[2] in lora.targets]
+        adapters = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+        peft.inject_adapter_in_model(adapters, self.network)
+
+    def save_parts(self, folder: Path) -> None:
+        self.config.architectures = [type(self.network).__name__]
+        with writing(folder), hub.quiet():
+            self.config.save_pretrained(folder)
+            self.extractor.save_pretrained(folder)
+            self.tokenizer.save(folder)
+
+    def rate(self, name: str) -> float:
+        """One of the checkpoint's dropout rates."""
+        return float(getattr(self.config, name)) if self.training else 0.0
+
+    def through(
+        self, layers: Iterable[Any], run: Callable[..., Tensor], drop: str, hidden: Tensor, *more: Any
+    ) -> Tensor:
+        """`run(layer, hidden, *more)` for each layer that the rate `drop` does not leave out."""
+        for layer in layers:
+            if self.rate(drop) and torch.rand(()) < self.rate(drop):  # drawn on the host
+                continue
+            if self._checkpointing and torch.is_grad_enabled():
+                hidden = checkpoint(run, layer, hidden, *more, use_reentrant=False)
+            else:
+                hidden = run(layer, hidden, *more)
+        return hidden
+
+    def attention(
+        self, layer: Any, hidden: Tensor, source: Tensor, bias: Tensor | None, causal: bool = False
+    ) -> Tensor:
+        parts = layer.q_proj(hidden), layer.k_proj(source), layer.v_proj(source)
+        return layer.out_proj(attend(*parts, layer.num_heads, bias, causal, self.rate("attention_dropout")))
+
+    def kept_layers(self, layers: int, trains: bool) -> float:
+        """How many layers' activations a pass holds at once."""
+        return 1 + layers * trains / (12 if self._checkpointing else 1)

@@ -1,0 +1,208 @@
+"""wav2vec2 with its CTC head. In a padded batch, each clip gets what transformers gives it alone."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from legato.errors import LegatoError
+from legato.models.ctc import CtcTask
+from legato.models.pretrained import hub
+from legato.models.pretrained.base import Origin, PretrainedSettings, PretrainedTask
+from legato.models.pretrained.wav2vec2_text import Alphabet, empty_alphabet, read_alphabet
+from legato.ops.augment import fixed_spans
+from legato.ops.convolution import over_time
+from legato.ops.dropout import add_dropped, dropout
+from legato.ops.features import full_precision
+from legato.ops.norms import normalise
+from legato.ops.padding import round_length, valid
+from legato.ops.windows import Lengths, Window
+
+HEAD, MASK = ("lm_head.bias", "lm_head.weight"), "wav2vec2.masked_spec_embed"
+DROPOUTS = "hidden_dropout", "attention_dropout", "activation_dropout", "feat_proj_dropout", "final_dropout"
+
+
+class Wav2Vec2Settings(PretrainedSettings):
+    family: Literal["wav2vec2"] = "wav2vec2"
+    freeze: Literal["nothing", "convolutions", "encoder"] = "convolutions"
+    lowercase: bool = True
+    layers: int | None = Field(None, ge=1, description="keep only so many, from the bottom")
+    dropout: float | None = Field(None, ge=0, lt=1, description="null keeps the checkpoint's, as below")
+    layer_drop: float | None = Field(None, ge=0, lt=1)
+    mask_share: float | None = Field(None, ge=0, lt=1, description="of a clip's frames")
+
+    def open(self, source: str, texts: Iterable[str] | None = None) -> "Wav2Vec2":
+        changes = dict.fromkeys(DROPOUTS, self.dropout)
+        changes |= {"layerdrop": self.layer_drop, "mask_time_prob": self.mask_share}
+        changes = {name: value for name, value in changes.items() if value is not None}
+        network, fresh, unused = hub.network("Wav2Vec2ForCTC", source, self.family, **changes)
+        if lacking := [name for name in fresh if name not in (*HEAD, MASK)]:
+            raise LegatoError(f"{source} lacks {len(lacking)} of wav2vec2's weights, such as {lacking[0]}.")
+        if network.config.add_adapter:
+            raise LegatoError(f"{source} has an adapter that shortens its output, which Legato cannot run.")
+        if MASK in fresh:
+            nn.init.uniform_(network.wav2vec2.masked_spec_embed)
+        if (headless := HEAD[1] in fresh) and texts is None:
+            raise LegatoError(f"{source} has no output layer yet. Fine-tune it with `legato train wav2vec2`.")
+        old = empty_alphabet() if headless else read_alphabet(source, *_output_of(network.config))
+        alphabet = old if texts is None else old.extended(texts, self.lowercase)
+        _fit_output(network, alphabet, 0 if headless else old.size)
+        origin = Origin(fresh, unused + self._shorten(network), alphabet.symbols[old.size :])
+        return Wav2Vec2(self, alphabet, network, hub.fetch("AutoFeatureExtractor", source), origin)
+
+    def _shorten(self, network: Any) -> list[str]:
+        layers = network.wav2vec2.encoder.layers
+        if (kept := self.layers or len(layers)) > len(layers):
+            raise LegatoError(f"model.layers is {kept}, and the checkpoint has {len(layers)}.")
+        dropped = [f"wav2vec2.encoder.layers.{number}" for number in range(kept, len(layers))]
+        del layers[kept:]
+        network.config.num_hidden_layers = kept
+        return dropped
+
+
+def _output_of(config: Any) -> tuple[int, int]:
+    return config.vocab_size, config.pad_token_id
+
+
+def _fit_output(network: Any, alphabet: Alphabet, kept: int) -> None:
+    old, new = network.lm_head, nn.Linear(network.config.hidden_size, alphabet.size)
+    new.weight.data[:kept], new.bias.data[:kept] = old.weight.data[:kept], old.bias.data[:kept]
+    network.lm_head, network.config.vocab_size, network.config.pad_token_id = (
+        new,
+        alphabet.size,
+        alphabet.blank,
+    )
+
+
+class Wav2Vec2(PretrainedTask, CtcTask):
+    tokenizer: Alphabet
+    rows: Tensor
+
+    def __init__(
+        self, settings: Wav2Vec2Settings, alphabet: Alphabet, network: Any, extractor: Any, origin: Origin
+    ) -> None:
+        super().__init__(settings, alphabet, network, extractor, origin)
+        self._windows = list(map(Window, self.config.conv_kernel, self.config.conv_stride))
+        self._hop = math.prod(self.config.conv_stride)
+        self.frame_seconds = self._hop / self.sample_rate
+        self.register_buffer("rows", torch.tensor(alphabet.rows), False)
+
+    def parts(self) -> dict[str, list[nn.Module]]:
+        body = self.network.wav2vec2
+        return {"convolutions": [body.feature_extractor], "encoder": [body], "head": [self.network.lm_head]}
+
+    def layers(self) -> list[list[nn.Module]]:
+        body = self.network.wav2vec2
+        entry = [body.feature_projection, body.encoder.pos_conv_embed, body.encoder.layer_norm]
+        layers = [[layer] for layer in (*body.encoder.layers, self.network.lm_head)]
+        return [[body.feature_extractor], entry, *layers]
+
+    def frames(self, samples: Lengths) -> Lengths:
+        for window in self._windows:
+            samples = window.count(samples)
+        return samples
+
+    def logits(self, encoded: Tensor) -> Tensor:
+        return self.network.lm_head(dropout(encoded, self.rate("final_dropout")))[..., self.rows]
+
+    def listen(self, audio: Tensor, lengths: Tensor, keys: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        body, frames, stable = self.network.wav2vec2, self.frames(lengths), self.config.do_stable_layer_norm
+        projection, encoder = body.feature_projection, body.encoder
+        hidden = projection.projection(projection.layer_norm(self._convolutions(audio, lengths)))
+        hidden = dropout(hidden, self.rate("feat_proj_dropout"))
+        if keys is not None and self.config.apply_spec_augment:
+            hidden = self._masked(hidden, frames, keys)
+        real = valid(frames.clamp(min=1), hidden.shape[1])
+        hidden = hidden * real[..., None]
+        positions = over_time(hidden, encoder.pos_conv_embed.conv)[:, : hidden.shape[1]]
+        hidden = hidden.float() + encoder.pos_conv_embed.activation(positions)
+        hidden = dropout(hidden if stable else encoder.layer_norm(hidden), self.rate("hidden_dropout"))
+        layer = self._norm_first if stable else self._norm_last
+        hidden = self.through(encoder.layers, layer, "layerdrop", hidden, real.float().log())
+        return encoder.layer_norm(hidden) if stable else hidden, frames
+
+    def _convolutions(self, audio: Tensor, lengths: Tensor) -> Tensor:
+        if self.extractor.do_normalize:
+            audio = normalise(audio[..., None], valid(lengths, audio.shape[1])[..., None], epsilon=1e-7)[
+                ..., 0
+            ]
+        spare = self._hop * (round_length(audio.shape[1] // self._hop + 1) + 1) - audio.shape[1]
+        first, *others = self.network.wav2vec2.feature_extractor.conv_layers
+        patches = functional.pad(audio, (0, spare)).unfold(1, self._windows[0].size, self._windows[0].stride)
+        if self.config.feat_extract_norm == "group":
+            hidden = _normed_over_time(first, patches, self._windows[0].count(lengths))
+        else:
+            hidden = first.layer_norm(functional.linear(patches, first.conv.weight[:, 0], first.conv.bias))
+        hidden = first.activation(hidden)
+        for layer in others:
+            hidden = over_time(hidden, layer.conv)
+            hidden = layer.activation(layer.layer_norm(hidden) if hasattr(layer, "layer_norm") else hidden)
+        return hidden
+
+    def _masked(self, hidden: Tensor, frames: Tensor, keys: Tensor) -> Tensor:
+        config, (_, longest, width) = self.config, hidden.shape
+        if config.mask_time_prob:
+            spans = config.mask_time_prob, config.mask_time_length, config.mask_time_min_masks
+            mask = self.network.wav2vec2.masked_spec_embed.to(hidden.dtype)
+            hidden = mask.where(fixed_spans(keys, frames, longest, *spans)[..., None], hidden)
+        if config.mask_feature_prob:
+            spans = config.mask_feature_prob, config.mask_feature_length, config.mask_feature_min_masks
+            hidden = hidden * ~fixed_spans(~keys, torch.full_like(frames, width), width, *spans)[:, None]
+        return hidden
+
+    def _norm_last(self, layer: Any, hidden: Tensor, bias: Tensor) -> Tensor:
+        rate = self.rate("hidden_dropout")
+        hidden = layer.layer_norm(
+            add_dropped(hidden, self.attention(layer.attention, hidden, hidden, bias), rate)
+        )
+        return layer.final_layer_norm(add_dropped(hidden, self._feed_forward(layer, hidden), rate))
+
+    def _norm_first(self, layer: Any, hidden: Tensor, bias: Tensor) -> Tensor:
+        normed, rate = layer.layer_norm(hidden), self.rate("hidden_dropout")
+        hidden = add_dropped(hidden, self.attention(layer.attention, normed, normed, bias), rate)
+        hidden = add_dropped(hidden, self._feed_forward(layer, layer.final_layer_norm(hidden)), rate)
+        return hidden if layer.adapter_layer is None else hidden + layer.adapter_layer(hidden)
+
+    def _feed_forward(self, layer: Any, hidden: Tensor) -> Tensor:
+        inner = layer.feed_forward.intermediate_act_fn(layer.feed_forward.intermediate_dense(hidden))
+        return layer.feed_forward.output_dense(dropout(inner, self.rate("activation_dropout")))
+
+    def time(self, count: int, seconds: float, tokens: int) -> float:
+        config, frames = self.config, seconds / self.frame_seconds + 1
+        per_frame = config.hidden_size * (4 * config.hidden_size + 2 * config.intermediate_size + 3 * frames)
+        return float(count * frames * (config.num_hidden_layers * per_frame + 64 * config.conv_dim[0] ** 2))
+
+    def memory(self, count: int, seconds: float, tokens: int) -> float:
+        config, frames = self.config, seconds / self.frame_seconds + 1
+        front = (
+            config.conv_dim[0] * self._hop / config.conv_stride[0] * (6 if self._freeze == "nothing" else 2)
+        )
+        layer = (
+            10 * config.hidden_size + 3 * config.intermediate_size + 2 * config.num_attention_heads * frames
+        )
+        layers = self.kept_layers(config.num_hidden_layers, self._freeze != "encoder") * layer
+        # Frozen convolutions have let go of their memory before the layers take theirs.
+        return float(
+            4 * count * frames * (front + layers if self._freeze == "nothing" else max(front, layers))
+        )
+
+
+def _normed_over_time(layer: Any, patches: Tensor, counts: Tensor) -> Tensor:
+    """The first convolution, with each channel normalised over the clip's real part.
+
+    Its output is the model's largest tensor. But a channel's variance follows from the covariance of the few
+    samples in a patch, so the norm is folded into the weights, and the output is written just once.
+    """
+    weight, norm = layer.conv.weight[:, 0].T, layer.layer_norm
+    with full_precision(patches):
+        real, counts = valid(counts, patches.shape[1])[..., None], counts.clamp(min=1)[:, None, None]
+        centred = (patches - (patches * real).sum(1, keepdim=True) / counts) * real
+        # Neighbouring samples are so alike that a filter's variance is a small difference of large terms.
+        covariance = centred.double().transpose(1, 2) @ centred.double() / counts
+        variance = ((covariance @ weight.double()) * weight).sum(1, keepdim=True).to(weight.dtype)
+        scaled = weight * norm.weight * torch.rsqrt(variance + norm.eps)
+    return torch.baddbmm(norm.bias, centred, scaled)

@@ -1,0 +1,68 @@
+"""The alphabet of a wav2vec2 checkpoint, and how it grows for a new language."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from legato.errors import LegatoError
+from legato.models.pretrained import hub
+from legato.text.normalise import normalise
+from legato.text.symbols import longest_first
+from legato.text.tokenizers import BLANK, Tokenizer
+
+PAD, UNKNOWN, BOUNDARY = "<pad>", "<unk>", "|"
+
+
+class Alphabet(Tokenizer):
+    """`symbols` are in the order of the output layer's rows. As tokens, the blank and row 0 trade places."""
+
+    def __init__(self, symbols: Sequence[str], blank: int, boundary: str, unknown: str) -> None:
+        self.symbols, self.blank, self._boundary, self._unknown = list(symbols), blank, boundary, unknown
+        self.rows = list(range(len(symbols)))
+        self.rows[BLANK], self.rows[blank] = blank, BLANK
+        self.written = ["", *(" " if symbols[row] == boundary else symbols[row] for row in self.rows[1:])]
+        ordinary = [text for text in self.written[1:] if text[0] + text[-1] not in ("<>", "[]")]
+        self._tokens = {text: self.written.index(text) for text in ordinary}
+        self._longest, letters = max(map(len, ordinary), default=1), "".join(ordinary)
+        self._capitals = letters.isupper()
+        super().__init__(json.dumps(self.written).encode(), lowercase=letters == letters.lower())
+
+    def normalise(self, text: str) -> str:
+        return normalise(text.upper()) if self._capitals else super().normalise(text)
+
+    def encode(self, text: str) -> list[int]:
+        symbols = longest_first(self.normalise(text), self._tokens, self._longest)
+        return [self._tokens.get(symbol, BLANK) for symbol in symbols]
+
+    def extended(self, texts: Iterable[str], lowercase: bool) -> "Alphabet":
+        """With a row for each new symbol. Capitals, as LibriSpeech has them, become small letters."""
+        old = [s.lower() if self._capitals and len(s) == 1 else s for s in self.symbols]
+        seen: set[str] = set()
+        for text in texts:
+            seen.update(normalise(text, lowercase))
+        new = sorted({self._boundary if symbol == " " else symbol for symbol in seen}.difference(old))
+        return Alphabet([*old, *new], self.blank, self._boundary, self._unknown)
+
+    def save(self, folder: Path) -> None:
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+            json.dump({symbol: row for row, symbol in enumerate(self.symbols)}, file)
+            file.flush()
+            marks = {"pad_token": self.symbols[self.blank], "unk_token": self._unknown}
+            marks["word_delimiter_token"] = self._boundary
+            # Its tidying would take the space before punctuation, and so change transcripts.
+            options = {"bos_token": None, "eos_token": None, "clean_up_tokenization_spaces": False}
+            hub.library().Wav2Vec2CTCTokenizer(file.name, **marks, **options).save_pretrained(folder)
+
+
+def empty_alphabet() -> Alphabet:
+    return Alphabet([PAD, UNKNOWN, BOUNDARY], 0, BOUNDARY, UNKNOWN)
+
+
+def read_alphabet(source: str, rows: int, blank: int) -> Alphabet:
+    tokenizer = hub.fetch("Wav2Vec2CTCTokenizer", source)
+    by_row = {row: symbol for symbol, row in tokenizer.get_vocab().items()}
+    if not all(by_row.get(row) for row in range(rows)):
+        raise LegatoError(f"The vocabulary of {source} does not name all {rows} rows of its output layer.")
+    symbols = [by_row[row] for row in range(rows)]
+    return Alphabet(symbols, blank, str(tokenizer.word_delimiter_token), str(tokenizer.unk_token))

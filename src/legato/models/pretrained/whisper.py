@@ -1,0 +1,248 @@
+"""Whisper, on its window of 30 s or on the real frames alone."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from legato.decoding.search import Search
+from legato.decoding.words import Heard, Word, join_words
+from legato.errors import LegatoError
+from legato.files import writing
+from legato.models.pretrained import hub
+from legato.models.pretrained.base import Origin, PretrainedSettings, PretrainedTask
+from legato.models.pretrained.whisper_features import WhisperFeatures
+from legato.models.pretrained.whisper_text import WhisperText
+from legato.models.recognition import Decoder
+from legato.ops.augment import NO_MASKS, MaskSettings, spec_augment
+from legato.ops.convolution import over_time
+from legato.ops.dropout import add_dropped, dropout
+from legato.ops.padding import round_length, valid
+from legato.progress import log
+from legato.task import Batch
+
+SPILL = 3  # frames after a clip's end that its sound still reaches
+AT_ONCE = 16  # clips in inference, each of which holds a whole window in every layer of the decoder
+WORTH_SAYING = 1.5
+OPTIMIZER_FRAMES = 150  # a step of the optimizer costs about as much as so many frames through all weights
+
+
+class WhisperSettings(PretrainedSettings):
+    family: Literal["whisper"] = "whisper"
+    language: str | None = Field("en", description="its code; null lets the model detect it")
+    task: Literal["transcribe", "translate"] = "transcribe"
+    window: Literal["standard", "real"] = Field("standard", description="what training computes on")
+    silence: int = Field(16, ge=0, description="frames that stand in for the rest of a `real` window")
+    masks: MaskSettings = NO_MASKS
+
+    @field_validator("language", mode="before")
+    @classmethod
+    def _norwegian(cls, language: Any) -> Any:
+        return "no" if language is False else language  # as YAML reads it
+
+    def open(self, source: str, texts: Iterable[str] | None = None) -> "Whisper":
+        network, fresh, unused = hub.network("WhisperForConditionalGeneration", source, self.family)
+        if fresh:
+            raise LegatoError(f"{source} lacks {len(fresh)} of Whisper's weights, such as {fresh[0]}.")
+        generation = network.generation_config
+        text = WhisperText(hub.fetch("AutoTokenizer", source), generation, self.language, self.task)
+        if texts is not None and text.asked and self.language is None:
+            raise LegatoError("Training needs the language for its prompt. Set model.language.")
+        # So plain transformers prompts the model as its training did.
+        generation.forced_decoder_ids = network.config.forced_decoder_ids = None
+        for name, value in text.asked.items():
+            setattr(generation, name, value)
+        return Whisper(self, text, network, hub.fetch("AutoFeatureExtractor", source), Origin(fresh, unused))
+
+
+class Whisper(PretrainedTask):
+    tokenizer: WhisperText
+
+    def __init__(
+        self, settings: WhisperSettings, text: WhisperText, network: Any, extractor: Any, origin: Origin
+    ) -> None:
+        super().__init__(settings, text, network, extractor, origin)
+        self.settings, self.features = settings, WhisperFeatures(extractor)
+        self._positions, self._hop = self.config.max_source_positions, 2 * self.features.step
+        self.frame_seconds = self._hop / self.sample_rate
+        self.window_seconds = self.features.samples / self.sample_rate
+        self.longest_seconds = min(self.longest_seconds, self.window_seconds)
+        self.most_tokens = min(self.most_tokens, self.config.max_target_positions)
+        network.model.encoder.embed_positions.requires_grad_(False)  # sinusoids
+
+    def parts(self) -> dict[str, list[nn.Module]]:
+        encoder = self.network.model.encoder
+        return {"convolutions": [encoder.conv1, encoder.conv2], "encoder": [encoder], "head": []}
+
+    def layers(self) -> list[list[nn.Module]]:
+        """The output shares its weights with the decoder's embedding, which so counts as a lower layer."""
+        encoder, decoder = self.network.model.encoder, self.network.model.decoder
+        groups = [self.parts()["convolutions"], *([layer] for layer in encoder.layers)]
+        groups[-1].append(encoder.layer_norm)
+        groups += [[decoder.embed_tokens, decoder.embed_positions], *([layer] for layer in decoder.layers)]
+        groups[-1].append(decoder.layer_norm)
+        return groups
+
+    def save_parts(self, folder: Path) -> None:
+        super().save_parts(folder)
+        with writing(folder), hub.quiet():
+            self.network.generation_config.save_pretrained(folder)
+
+    def listen(self, audio: Tensor, lengths: Tensor, keys: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Outside training, the window is always the standard one, as it will be for the model's users."""
+        if not self.training and len(audio) > AT_ONCE:
+            parts = map(self.listen, audio.split(AT_ONCE), lengths.split(AT_ONCE))
+            encoded, frames = map(torch.cat, zip(*parts, strict=True))
+            return encoded, frames
+        encoder, frames = self.network.model.encoder, self._frames(lengths)
+        longest = min(self._positions, round_length(audio.shape[1] // self._hop + SPILL + 2))
+        hidden = self.features(audio, 2 * (longest if self._cuts else self._positions))
+        if keys is not None:
+            hidden = spec_augment(hidden, 2 * frames, keys, self.settings.masks)
+        for convolution in encoder.conv1, encoder.conv2:
+            hidden = functional.gelu(over_time(hidden, convolution))
+        positions = encoder.embed_positions.weight
+        hidden = self._with_stand_ins(hidden, frames) if self._cuts else hidden + positions
+        hidden = dropout(hidden, self.rate("dropout"))
+        bias = self._bias(frames, hidden.shape[1])
+        hidden = self.through(encoder.layers, self._encoder_layer, "encoder_layerdrop", hidden, bias)
+        return encoder.layer_norm(hidden), frames
+
+    @property
+    def _cuts(self) -> bool:
+        return self.training and self.settings.window == "real"
+
+    def _frames(self, lengths: Tensor) -> Tensor:
+        return (lengths // self._hop + SPILL).clamp(max=self._positions)
+
+    def _with_stand_ins(self, hidden: Tensor, frames: Tensor) -> Tensor:
+        """Silent frames differ only by their position, so a few at even distances represent them all."""
+        positions, count = self.network.model.encoder.embed_positions.weight, self.settings.silence
+        rows, last = torch.arange(len(hidden), device=hidden.device), self._positions - 1
+        silence = hidden[rows, frames.clamp(max=last)][:, None]
+        shares = (torch.arange(count, device=hidden.device) + 0.5) / max(1, count)
+        places = frames[:, None] + shares * (self._positions - frames[:, None])
+        stand_ins = silence + positions[places.long().clamp(max=last)]
+        return torch.cat([hidden + positions[: hidden.shape[1]], stand_ins], 1)
+
+    def _bias(self, frames: Tensor, length: int) -> Tensor | None:
+        """Attention ignores a batch's padding, and weighs each stand-in by the frames that it stands for."""
+        if not self._cuts:
+            return None
+        count = self.settings.silence
+        each = ((self._positions - frames) / max(1, count))[:, None].expand(-1, count)
+        return torch.cat([valid(frames, length - count), each], 1).log()
+
+    def _encoder_layer(self, layer: Any, hidden: Tensor, bias: Tensor | None) -> Tensor:
+        normed = layer.self_attn_layer_norm(hidden)
+        hidden = add_dropped(
+            hidden, self.attention(layer.self_attn, normed, normed, bias), self.rate("dropout")
+        )
+        return self._feed_forward(layer, hidden)
+
+    def _decoder_layer(self, layer: Any, hidden: Tensor, encoded: Tensor, bias: Tensor | None) -> Tensor:
+        normed, rate = layer.self_attn_layer_norm(hidden), self.rate("dropout")
+        hidden = add_dropped(hidden, self.attention(layer.self_attn, normed, normed, None, causal=True), rate)
+        normed = layer.encoder_attn_layer_norm(hidden)
+        hidden = add_dropped(hidden, self.attention(layer.encoder_attn, normed, encoded, bias), rate)
+        return self._feed_forward(layer, hidden)
+
+    def _feed_forward(self, layer: Any, hidden: Tensor) -> Tensor:
+        inner = layer.activation_fn(layer.fc1(layer.final_layer_norm(hidden)))
+        branch = layer.fc2(dropout(inner, self.rate("activation_dropout")))
+        return add_dropped(hidden, branch, self.rate("dropout"))
+
+    def clip_losses(self, encoded: Tensor, batch: Batch) -> Tensor:
+        decoder, tokens = self.network.model.decoder, batch.columns["tokens"]
+        most = self.config.max_target_positions
+        labels = tokens.values[:, :most].long()
+        given = functional.pad(labels[:, :-1], (1, 0), value=self.tokenizer.start)
+        hidden = decoder.embed_tokens(given) + decoder.embed_positions.weight[: given.shape[1]]
+        if torch.is_autocast_enabled(device := "cuda" if encoded.is_cuda else "cpu"):
+            encoded = encoded.to(torch.get_autocast_dtype(device))  # once, and not in every layer
+        heard = encoded, self._bias(self._frames(batch.lengths), encoded.shape[1])
+        hidden = dropout(hidden, self.rate("dropout"))
+        hidden = self.through(decoder.layers, self._decoder_layer, "decoder_layerdrop", hidden, *heard)
+        # The output layer is most of the decoder's work, so it gets no padding. The host knows the count.
+        padding = ~valid(tokens.lengths, labels.shape[1])
+        real = padding.flatten().to(torch.uint8).argsort(stable=True)
+        real = real[: int(tokens.host_lengths.clamp(max=most).sum())]
+        logits = self.network.proj_out(decoder.layer_norm(hidden.flatten(0, 1)[real]))
+        losses = functional.cross_entropy(logits, labels.flatten()[real], reduction="none")
+        sums = losses.new_zeros(labels.numel()).scatter(0, real, losses).view_as(labels).sum(1)
+        return sums.masked_fill(tokens.lengths > most, torch.inf)
+
+    def decoder(self, search: Search, times: bool = False) -> Decoder:
+        search.refuse_words("Whisper")
+        if times and not hasattr(self.network.generation_config, "alignment_heads"):
+            raise LegatoError(
+                "This Whisper gives no times: its generation_config.json has no alignment_heads."
+            )
+        generate = partial(self._generate, search.width, times)
+        return lambda encoded, frames: [
+            one for part in map(generate, encoded.split(AT_ONCE), frames.split(AT_ONCE)) for one in part
+        ]
+
+    def _generate(self, beams: int, times: bool, encoded: Tensor, frames: Tensor) -> list[Heard]:
+        """transformers' own search, so that the transcripts are those that its users get."""
+        outputs = hub.library().modeling_outputs.BaseModelOutput(last_hidden_state=encoded)
+        options = {"num_beams": beams, **self.tokenizer.asked}
+        if times:
+            options |= {
+                "return_token_timestamps": True,
+                "attention_mask": valid(2 * frames, 2 * self._positions),
+            }
+        with hub.quiet():
+            found = self.network.generate(encoder_outputs=outputs, **options)
+        if not times:
+            return [Heard(self.tokenizer.decode(tokens)) for tokens in found.tolist()]
+        return list(map(self._timed, found["sequences"].tolist(), found["token_timestamps"].tolist()))
+
+    def _timed(self, tokens: list[int], ends: list[float]) -> Heard:
+        parts = self.tokenizer.parts(tokens)
+        words = join_words(Word(text, ends[max(0, first - 1)], ends[last]) for text, first, last in parts)
+        return Heard(self.tokenizer.decode(tokens), words)
+
+    def _length(self, seconds: float, window: str) -> float:
+        real = seconds / self.frame_seconds + SPILL + self.settings.silence
+        return min(real, self._positions + self.settings.silence) if window == "real" else self._positions
+
+    def _products(self, frames: float, tokens: float) -> float:
+        """Multiplications of one clip in a forward and a backward pass."""
+        config, width = self.config, self.config.d_model
+        per_frame = width * (4 * width + 2 * config.encoder_ffn_dim + 3 * frames)
+        per_token = width * (6 * width + 2 * config.decoder_ffn_dim + 3 * frames)
+        encoder = config.encoder_layers * frames * per_frame + 4 * frames * width**2
+        decoder = config.decoder_layers * (tokens * per_token + 2 * frames * width**2)
+        passes = 1 if self._freeze == "encoder" else 3
+        return float(passes * encoder + 3 * (decoder + tokens * width * config.vocab_size))
+
+    def time(self, count: int, seconds: float, tokens: int) -> float:
+        return count * self._products(self._length(seconds, self.settings.window), tokens)
+
+    def memory(self, count: int, seconds: float, tokens: int) -> float:
+        config, width, frames = self.config, self.config.d_model, self._length(seconds, self.settings.window)
+        encoder = self.kept_layers(config.encoder_layers, self._freeze != "encoder") * frames * 18 * width
+        decoder = self.kept_layers(config.decoder_layers, True) * (3 * frames + 24 * tokens) * width
+        return float(4 * count * (encoder + decoder + 3 * tokens * config.vocab_size))
+
+    def advise(self, seconds: np.ndarray, tokens: np.ndarray, batch_seconds: float) -> None:
+        trained = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
+        clip = float(seconds.mean())
+        fixed = 3 * OPTIMIZER_FRAMES * trained * clip / batch_seconds
+        standard, real = (
+            fixed + self._products(self._length(clip, window), tokens.mean())
+            for window in ("standard", "real")
+        )
+        if self.settings.window == "standard" and standard > WORTH_SAYING * real:
+            log.info(
+                f"Whisper pads these clips of {clip:.1f} s to {self.window_seconds:g} s. With "
+                f"model.window=real it would train about {standard / real:.1f} times as fast, but on less of "
+                "the silence that it meets in use. docs/recognisers.md says what that costs."
+            )

@@ -1,0 +1,66 @@
+"""Whisper's tokens, with the prompt that says the language and the task."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from legato.errors import LegatoError, suggestion
+from legato.text.normalise import normalise
+from legato.text.tokenizers import Tokenizer
+
+
+class WhisperText(Tokenizer):
+    """`encode` gives the labels: all that follows the start token, up to and with the end token."""
+
+    missing = -1  # bytes spell everything
+
+    def __init__(self, inner: Any, generation: Any, language: str | None, task: str) -> None:
+        self.inner, self.start = inner, int(generation.decoder_start_token_id)
+        self._end = inner.convert_tokens_to_ids("<|endoftext|>")
+        self.asked = _request(inner, generation, language, task)
+        spoken = [f"<|{value}|>" for value in self.asked.values()]
+        self._prompt = inner.convert_tokens_to_ids([*spoken, "<|notimestamps|>"])
+        self.written = inner.convert_ids_to_tokens(list(range(len(inner))))
+        super().__init__(json.dumps([self._prompt, self.written]).encode(), lowercase=False)
+
+    def encode(self, text: str) -> list[int]:
+        # A transcript that spells a special token stays text.
+        tokens = self.inner.encode(self.normalise(text), add_special_tokens=False, split_special_tokens=True)
+        return [*self._prompt, *tokens, self._end]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return normalise(self.inner.decode(tokens, skip_special_tokens=True))
+
+    def parts(self, tokens: Sequence[int]) -> list[tuple[str, int, int]]:
+        """Texts with their first and last position. One character may take several tokens."""
+        parts, first = [], 0
+        for last, token in enumerate(tokens):
+            text = self.inner.decode(tokens[first : last + 1], skip_special_tokens=True)
+            if token >= self._end or last == len(tokens) - 1 or not text.endswith("\ufffd"):
+                parts.append((text, first, last))
+                first = last + 1
+        return parts
+
+    def save(self, folder: Path) -> None:
+        self.inner.save_pretrained(folder)
+
+
+def _request(inner: Any, generation: Any, language: str | None, task: str) -> dict[str, str]:
+    """The arguments for `generate`. Without a language it detects one, and the labels have none."""
+    if not getattr(generation, "is_multilingual", "<|translate|>" in inner.get_vocab()):
+        if language not in (None, "en") or task != "transcribe":
+            raise LegatoError("This Whisper only transcribes English. Take a checkpoint without `.en`.")
+        return {}
+    if not hasattr(generation, "lang_to_id"):
+        raise LegatoError(
+            "The checkpoint's generation_config.json is missing or lists no languages. "
+            "Copy that of the Whisper that it was trained from into its folder."
+        )
+    known = [token.strip("<|>") for token in generation.lang_to_id]
+    if language is not None and language not in known:
+        raise LegatoError(
+            f"Whisper has no model.language {language!r}. For a new language, take a related one's code. "
+            f"{suggestion(language, known)}"
+        )
+    return {"task": task} if language is None else {"language": language, "task": task}

@@ -1,0 +1,21 @@
+"""Scaled dot-product attention, in whichever form is the fastest on the device."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from legato.ops.dropout import dropout
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, heads: int, bias: Tensor | None, causal: bool, rate: float
+) -> Tensor:
+    """All three are (clips, frames, width). `bias` is (clips, keys), and minus infinity for padding."""
+    query, key, value = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in (query, key, value))
+    bias = None if bias is None else bias[:, None, None].to(query.dtype)
+    if rate and query.device.type == "cpu" and not causal:  # the CPU's fused kernel has no dropout
+        scores = (query * query.shape[3] ** -0.5) @ key.mT
+        scores = scores if bias is None else scores.add_(bias)
+        mixed = dropout(scores.softmax(3, dtype=scores.dtype), rate) @ value
+    else:
+        mixed = functional.scaled_dot_product_attention(query, key, value, bias, rate, causal)
+    return mixed.transpose(1, 2).flatten(2)

@@ -1,0 +1,42 @@
+"""Normalisation that padding has no part in."""
+
+import torch
+from torch import Tensor, nn
+
+from legato.ops.windows import Carry, Window
+
+EPSILON = 1e-5
+
+
+def normalise(values: Tensor, real: Tensor, per_bin: bool = False, epsilon: float = EPSILON) -> Tensor:
+    """Zero mean and unit deviation over each clip's `real` (clips, frames, 1) frames; padding becomes 0."""
+    axes = (1,) if per_bin else (1, 2)
+    count = (real.sum(1, keepdim=True) * (1 if per_bin else values.shape[2])).clamp(min=1)
+    centred = (values - (values * real).sum(axes, keepdim=True) / count) * real
+    return centred * torch.rsqrt(centred.square().sum(axes, keepdim=True) / count + epsilon)
+
+
+def normalise_locally(values: Tensor, recent: Window, carry: Carry | None) -> Tensor:
+    """One mean and deviation for each frame, over all bins of the `recent` frames that end with it."""
+    mean = values.double().mean(2)  # the sums below run over a whole clip, and are then subtracted
+    moments = torch.stack([torch.ones_like(mean), mean, values.double().square().mean(2)], 2)
+    covered, count = recent.cover(moments, carry)
+    running = nn.functional.pad(covered, (0, 0, 1, 0)).cumsum(1)
+    frames, total, squares = (running[:, recent.size :] - running[:, : -recent.size])[:, :count].split(1, 2)
+    variance = (squares / frames - (total / frames).square()).clamp(min=0)
+    return (values - (total / frames).to(values.dtype)) * torch.rsqrt(variance + EPSILON).to(values.dtype)
+
+
+class MaskedBatchNorm(nn.BatchNorm1d):
+    """Over (clips, frames, width), with statistics of the real frames alone."""
+
+    def forward(self, hidden: Tensor, real: Tensor) -> Tensor:  # type: ignore[override]
+        assert self.running_mean is not None and self.running_var is not None and self.momentum is not None
+        hidden, mean, variance = hidden.float(), self.running_mean, self.running_var
+        if self.training:
+            count = real.sum(dtype=torch.float32)
+            mean = (hidden * real).sum((0, 1)) / count
+            variance = ((hidden - mean) * real).square().sum((0, 1)) / count
+            self.running_mean.lerp_(mean.detach(), self.momentum)
+            self.running_var.lerp_(variance.detach() * count / (count - 1).clamp(min=1), self.momentum)
+        return torch.addcmul(self.bias, hidden - mean, self.weight * torch.rsqrt(variance + self.eps))

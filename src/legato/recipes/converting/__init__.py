@@ -1,0 +1,1 @@
+"""Turns the settings of older trainers into recipes. Each trainer's file is a table of rules."""

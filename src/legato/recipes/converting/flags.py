@@ -1,0 +1,46 @@
+"""Reads flags from a command line, a shell script or a file with one to a line. Nothing is run."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from legato.errors import LegatoError
+
+SEPARATORS = {"|", "||", "&", "&&", ";", ">", ">>", "2>", "2>&1", "<"}
+
+
+def read_flags(path: Path, text: str) -> dict[str, Any]:
+    """A bare name is true. In a script, the command with the most flags counts."""
+    lines = [line.strip() for line in re.sub(r"\\[ \t]*\r?\n", " ", text).splitlines()]
+    commands = [line for line in lines if " --" in line and not line.startswith(("-", "#"))]
+    longest = max(commands, key=lambda line: line.count(" --"), default="")
+    words = _split(path, longest)
+    for line in lines:
+        if line.startswith("--"):  # a flags file quotes nothing
+            words += [line] if re.fullmatch(r"--\w+=((?! --| #).)*", line) else _split(path, line)
+    return _named(words)
+
+
+def _split(path: Path, line: str) -> list[str]:
+    try:
+        words = shlex.split(line, comments=True)
+    except ValueError as error:
+        raise LegatoError(f"{path} has a quote that is never closed: {line[:80]}") from error
+    start = next((n for n, word in enumerate(words) if word.startswith("--")), len(words))
+    end = next((n for n, word in enumerate(words) if n > start and word in SEPARATORS), len(words))
+    return words[start:end]
+
+
+def _named(words: list[str]) -> dict[str, Any]:
+    values: dict[str, list[str]] = {}
+    current: list[str] = []
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            current = values.setdefault(name, []) if name == "augment" else []
+            values[name] = current
+            current += [value.strip("\"'") if value[:1] in "\"'" else value] if equals else []
+        else:
+            current.append(word)
+    return {name: given[0] if len(given) == 1 else given or True for name, given in values.items()}

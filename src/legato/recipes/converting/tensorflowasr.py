@@ -1,0 +1,157 @@
+"""TensorFlowASR's Conformer, in the early spelling and in the later one, which adds prefixes."""
+
+from pathlib import Path
+from typing import Any
+
+from legato.errors import LegatoError
+from legato.recipes.converting import rules
+from legato.recipes.converting.rules import (
+    Conversion,
+    Rule,
+    beta,
+    boolean,
+    choice,
+    key,
+    needless,
+    number,
+    only,
+    option,
+    unsupported,
+    weight,
+)
+
+DEFAULTS = {
+    "extends": "conformer-transducer",
+    "model.loss_per": "clip",
+    "model.text.tokenizer": "characters",
+    "model.encoder.norm": "batch",
+    "model.masks.time": 0,
+    "model.masks.frequency": 0,
+    "augment.speeds": [1.0],
+    "optimizer.name": "adam",
+    "optimizer.betas": [0.9, 0.98],
+    "optimizer.weight_decay": 0,
+    "optimizer.clip": None,
+}
+SPEECH, DECODER = r"speech_config\.", r"decoder_config\."
+ENCODER, PREDICTOR = r"model_config\.(encoder_)?", r"model_config\.(prediction_)?"
+LEARNING = r"learning_config\."
+MASKS = LEARNING + r"(augmentations|train_dataset_config\.augmentation_config)\.(after|feature_augment)\."
+OPTIMIZER, RUNNING = LEARNING + r"optimizer_config\.", LEARNING + r"running_config\."
+
+
+def _encoder(conversion: Conversion, name: str, default: int) -> float:
+    settings = conversion.settings
+    return number(settings.get(f"model_config.{name}", settings.get(f"model_config.encoder_{name}", default)))
+
+
+def _head_size(conversion: Conversion, value: Any) -> tuple[str, str]:
+    size = _encoder(conversion, "dmodel", 144) / _encoder(conversion, "num_heads", 4)
+    return only(f"{size:g}")(conversion, value)
+
+
+def _normalise(conversion: Conversion, _: Any) -> tuple[str, str]:
+    at_all = boolean(conversion.settings.get("speech_config.normalize_feature", True))
+    per_bin = boolean(conversion.settings.get("speech_config.normalize_per_feature", False))
+    return conversion.set(
+        {"model.features.normalise": "none" if not at_all else "bin" if per_bin else "clip"}
+    )
+
+
+def _warm_up(conversion: Conversion, value: Any) -> tuple[str, str]:
+    peak = (_encoder(conversion, "dmodel", 144) * number(value)) ** -0.5
+    schedule = {"schedule.name": "noam", "schedule.warmup_steps": number(value)}
+    return conversion.set(schedule | {"optimizer.rate": float(f"{peak:.4g}")})
+
+
+def _accumulation(conversion: Conversion, value: Any) -> tuple[str, str]:
+    clips = number(value) * number(conversion.settings.get("learning_config.running_config.batch_size", 1))
+    return rules.NEEDLESS, f"only the train_ga scripts read it; if you ran one, set batch.clips={clips}"
+
+
+def _vocabulary(conversion: Conversion, value: Any) -> tuple[str, str]:
+    if str(value).endswith(".subwords"):
+        conversion.keys["model.text.tokenizer"] = "sentencepiece"
+        return rules.UNSUPPORTED, "SentencePiece learns new pieces from the corpus"
+    return rules.alphabet(conversion, value)
+
+
+def _corpus(part: str) -> str:
+    return LEARNING + rf"(dataset_config\.{part}_paths|{part}_dataset_config\.data_paths)"
+
+
+RULES: dict[str, Rule] = {
+    SPEECH + "sample_rate": key("model.features.sample_rate"),
+    SPEECH + "frame_ms": key("model.features.window_ms"),
+    SPEECH + "stride_ms": key("model.features.step_ms"),
+    SPEECH + "num_feature_bins": key("model.features.mels"),
+    SPEECH + "feature_type": choice(
+        "model.features.kind", {"log_mel_spectrogram": "log-mel", "mfcc": "mfcc"}
+    ),
+    SPEECH + "preemphasis": key("model.features.preemphasis", lambda value: number(value or 0)),
+    SPEECH + "normalize_signal": key("model.features.peak", boolean),
+    SPEECH + "normalize_(per_)?feature": _normalise,
+    DECODER + "vocabulary": _vocabulary,
+    DECODER + "target_vocab_size": key("model.text.pieces", remark="for model.text.tokenizer=sentencepiece"),
+    DECODER + "max_subword_length": needless("only the subword scripts read it"),
+    DECODER + "blank_at_zero": needless("the blank is always token 0"),
+    DECODER + "beam_width": lambda conversion, value: weight("--beam-width")(conversion, value or 1),
+    DECODER + "norm_score": unsupported("a hypothesis's score is not divided by its length"),
+    r"model_config\.name": needless("the recipe names the family"),
+    ENCODER + r"subsampling\.type": only("conv2d"),
+    ENCODER + r"subsampling\.filters": key("model.encoder.filters"),
+    ENCODER + r"subsampling\.kernel_size": only(3),
+    ENCODER + r"subsampling\.strides": only(2),
+    ENCODER + "positional_encoding": only("sinusoid_concat", "sinusoid"),
+    ENCODER + "dmodel": key("model.encoder.width"),
+    ENCODER + "num_blocks": key("model.encoder.blocks"),
+    ENCODER + "head_size": _head_size,
+    ENCODER + "num_heads": key("model.encoder.heads"),
+    ENCODER + "mha_type": only("relmha"),
+    ENCODER + "kernel_size": key("model.encoder.kernel"),
+    ENCODER + "fc_factor": only(0.5),
+    ENCODER + "dropout": key("model.encoder.dropout"),
+    PREDICTOR + "embed_dim": key("model.predictor.embedding"),
+    PREDICTOR + "embed_dropout": key("model.predictor.dropout", remark="also after the LSTM"),
+    PREDICTOR + "num_rnns": key("model.predictor.layers"),
+    PREDICTOR + "rnn_units": key("model.predictor.width"),
+    PREDICTOR + "rnn_type": only("lstm"),
+    PREDICTOR + "layer_norm": key("model.predictor.norm", boolean),
+    PREDICTOR + "rnn_implementation": needless("the LSTM is always the fused one"),
+    PREDICTOR + "projection_units": unsupported("the LSTM has no projection"),
+    r"model_config\.joint_dim": key("model.joint"),
+    r"model_config\.joint_activation": only("tanh"),
+    MASKS + r"time_masking\.num_masks": key("model.masks.time"),
+    MASKS + r"time_masking\.mask_factor": key("model.masks.time_frames"),
+    MASKS + r"time_masking\.p_upperbound": key("model.masks.time_share"),
+    MASKS + r"freq_masking\.num_masks": key("model.masks.frequency"),
+    MASKS + r"freq_masking\.mask_factor": key("model.masks.frequency_bins"),
+    r".*\.augmentation.*": unsupported("see augment.speeds, augment.noise and augment.rooms"),
+    _corpus("train"): option("--train"),
+    _corpus("eval"): option("--valid"),
+    _corpus("test"): option("test"),
+    r".*\.(tfrecords_dir|tfrecords_shards|use_tf|cache)": rules.PACKED,
+    r".*\.(shuffle|buffer_size)": rules.SHUFFLED,
+    r".*\.(drop_remainder|stage)": needless("every clip is used, and no rank runs out of data"),
+    OPTIMIZER + "warmup_steps": _warm_up,
+    OPTIMIZER + "beta_?1": beta(0),
+    OPTIMIZER + "beta_?2": beta(1),
+    OPTIMIZER + "epsilon": key("optimizer.epsilon"),
+    RUNNING + "batch_size": key("batch.clips", remark="on each GPU"),
+    RUNNING + "accumulation_steps": _accumulation,
+    RUNNING + "num_epochs": key("train.epochs"),
+    RUNNING + "outdir": rules.run_folder,
+    RUNNING + "log_interval_steps": key("log.every"),
+    RUNNING + "eval_interval_steps": key("valid.every", remark="valid.share=0.1 would cap its cost"),
+    RUNNING + "save_interval_steps": key("checkpoint.every"),
+    RUNNING + r"(checkpoint\..*|states_dir|tensorboard\..*)": rules.RUN_FOLDER,
+}
+
+
+def convert(source: Path, settings: dict[str, Any]) -> Conversion:
+    if not any(name.endswith("dmodel") for name in settings):
+        raise LegatoError(f"{source} does not describe a Conformer, which is the model that Legato converts.")
+    # A mask that gives no count has one.
+    kinds = {"time": ".time_masking.", "frequency": ".freq_masking."}
+    masks = {f"model.masks.{key}": 1 for key, part in kinds.items() if any(part in name for name in settings)}
+    return Conversion("TensorFlowASR", source, settings, DEFAULTS | masks).apply(RULES)

@@ -1,0 +1,136 @@
+import json
+import subprocess
+
+import pytest
+import yaml
+
+import legato
+from legato.recipes.files import SHIPPED, flatten
+from legato.recipes.loading import load_recipe
+from legato.text.tokenizers import Characters
+
+COQUI = """#!/bin/sh
+export DATA=/data  # --not a flag
+python -m coqui_stt_training.train --train_files "$DATA/a b.csv,$(touch hacked).csv" \\
+  --dev_files dev.csv --train_batch_size=4 --n_hidden 24 --learning_rate 1e-4 --epochs 1 \\
+  --alphabet_config_path alphabet.txt --train_cudnn --lm_beta 1.5 --augment a --augment b --odd 3 | tee log
+"""
+FLAGS = """# Training
+--datadir=/lists
+--train=a.lst,b.lst
+--valid=dev-clean:dev.lst
+--archdir=/old/place
+--arch=net.arch
+--tokensdir=/old/place
+--tokens=tokens.txt
+--criterion=ctc
+--onorm=target
+--sqnorm
+--lr=0.4
+--maxgradnorm=0.5
+--lr_decay=10000
+--mfsc=true
+--filterbanks=80
+--localnrmlleftctx=300
+--minisz=200
+--maxisz=33000
+--mintsz=2
+--nthread=6
+--batchsize=8
+"""
+EARLY = {
+    "speech_config": {"normalize_per_feature": True, "stride_ms": 20},
+    "model_config": {"dmodel": 16, "num_blocks": 1, "num_heads": 2, "head_size": 9, "layer_norm": False},
+    "learning_config": {"optimizer_config": {"warmup_steps": 400, "epsilon": "1e-9"}},
+}
+
+
+@pytest.fixture
+def convert(cli, tmp_path):
+    def run(source, text=None):
+        if text is not None:
+            (source := tmp_path / source).write_text(text)
+        done = cli("convert", source, "--out", out := tmp_path / f"{source.stem}-new.yaml", "--json")
+        assert done.code == 0, done.err
+        result = json.loads(done.out)
+        return out, {note["setting"]: note["state"] for note in result["settings"]}, result["commands"]
+
+    return run
+
+
+def test_a_coqui_script_converts_and_trains(convert, store, tmp_path):
+    (tmp_path / "alphabet.txt").write_text("# letters\n \n" + "\n".join("adefimorz"))
+    recipe, states, (train, evaluate) = convert("train.sh", COQUI)
+    assert [name for name, state in states.items() if state == "unsupported"] == ["augment", "odd"]
+    assert evaluate.endswith("--lm LM --lm-beta 1.5")
+    shown = subprocess.check_output(["sh", "-c", f"DATA=/d; printf '%s\\n' {train}"], text=True, cwd=tmp_path)
+    assert shown.splitlines()[3:7] == ["--train", "/d/a b.csv", "--train", "$(touch hacked).csv"]
+    summary = legato.train(recipe, store, out=tmp_path / "run")
+    assert summary["batch_seconds"] == pytest.approx(4 * store.seconds.mean(), abs=0.01)
+    assert legato.load(tmp_path / "run").task.output.weight.shape == (11, 24)
+
+
+def test_a_flagsfile_converts_with_its_arch_and_the_command_line_wins(convert, store, tmp_path):
+    arch = yaml.safe_load((SHIPPED / "streaming-convnet-tiny.yaml").read_text())["model"]["arch"]
+    (tmp_path / "net.arch").write_text("\n".join(arch))
+    (tmp_path / "tokens.txt").write_text("\n".join("|adefimor"))
+    (tmp_path / "train.cfg").write_text(FLAGS)
+    recipe, states, (train,) = convert(
+        "go.sh", "mpirun -n 32 Train train --flagsfile train.cfg --filterbanks 40"
+    )
+    assert "unsupported" not in states.values() and len(states) == FLAGS.count("--") + 1
+    assert "--train /lists/a.lst --train /lists/b.lst --valid /lists/dev.lst" in train
+    model = load_recipe(recipe).model
+    assert (model.loss_per, model.features.normalise, model.limits.seconds) == ("root", "local", 33)
+    settings = {"train.steps": 2, "check.most_lost": 0.5}
+    assert legato.train(recipe, store, out=tmp_path / "run", settings=settings)["skipped"] == 0
+
+
+def test_both_spellings_of_tensorflowasr_give_one_recipe(convert, store, tmp_path):
+    prefixes = dict.fromkeys(EARLY["model_config"], "encoder_") | {"layer_norm": "prediction_"}
+    later = EARLY | {"model_config": {prefixes[name] + name: n for name, n in EARLY["model_config"].items()}}
+    (early, states, _), (late, _, _) = (
+        convert("a.yaml", yaml.dump(EARLY)),
+        convert("b.yaml", yaml.dump(later)),
+    )
+    recipe = load_recipe(early)
+    assert recipe == load_recipe(late)
+    assert [name for name, state in states.items() if state != "translated"] == ["model_config.head_size"]
+    for step in 100, 1600:
+        rate = recipe.optimizer.rate * recipe.schedule.factor(step, 10**6, 33.0)
+        assert rate == pytest.approx(16**-0.5 * min(step**-0.5, step * 400**-1.5))
+    assert legato.train(early, store, out=tmp_path / "run", settings={"train.steps": 2})["steps"] == 2
+
+
+@pytest.mark.parametrize(("name", "published"), [("early", 9_699_357), ("later", 9_856_797)])
+def test_the_complaints_own_configs_give_their_models(convert, corpora, name, published):
+    if not (path := corpora.parent / f"reference/old_inputs/tensorflowasr_{name}.yaml").exists():
+        pytest.skip("needs the configs from TensorFlowASR's issue tracker")
+    recipe, states, _ = convert(path)
+    assert list(states) == [key for key, _ in flatten(yaml.safe_load(path.read_text()))]
+    task = load_recipe(recipe).model.build(Characters(" 'abcdefghijklmnopqrstuvwxyz"))
+    floats = sum(tensor.numel() for tensor in task.state_dict().values() if tensor.is_floating_point())
+    assert floats == published + 1280  # PyTorch's second LSTM bias
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("hello", "is not a command or flags file"),
+        ("--n_hidden=wide", "n_hidden cannot be 'wide'"),
+        ("--n_hidden=-3", "Bad model.width = -3"),
+        ("train --n_hidden 'oops", "never closed"),
+        ("--arch=lost.arch", "lost.arch, which is not there"),
+        ("model_config: {name: jasper}", "does not describe a Conformer"),
+    ],
+)
+def test_a_bad_file_is_named_and_nothing_is_written(cli, tmp_path, text, message):
+    (tmp_path / "old").write_text(text)
+    done = cli("convert", tmp_path / "old", "--out", tmp_path / "new.yaml")
+    assert (done.code, message in done.err, (tmp_path / "new.yaml").exists()) == (2, True, False), done.err
+
+
+def test_an_existing_file_is_never_replaced(cli, tmp_path):
+    (tmp_path / "old").write_text("--n_hidden=3")
+    assert "exists already" in cli("convert", tmp_path / "old", "--out", tmp_path / "old").err
+    assert (tmp_path / "old").read_text() == "--n_hidden=3"
