@@ -17,6 +17,7 @@ class WhisperText(Tokenizer):
 
     def __init__(self, inner: Any, generation: Any, language: str | None, task: str) -> None:
         self.inner, self.start = inner, int(generation.decoder_start_token_id)
+        inner.clean_up_tokenization_spaces = False  # it would take the space before punctuation
         self._end = inner.convert_tokens_to_ids("<|endoftext|>")
         self.asked = _request(inner, generation, language, task)
         spoken = [f"<|{value}|>" for value in self.asked.values()]

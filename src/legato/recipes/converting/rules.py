@@ -12,7 +12,7 @@ from legato.errors import LegatoError
 from legato.recipes.files import Keys
 
 STATES = TRANSLATED, NEEDLESS, UNSUPPORTED = "translated", "no longer needed", "unsupported"
-OFF = None, False, "", "false", "False", "0", "none", "None", []
+OFF: tuple[Any, ...] = None, False, "", "false", "False", "0", "none", "None", []
 
 
 class Note(NamedTuple):
