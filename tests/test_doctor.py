@@ -172,6 +172,25 @@ def test_what_runs_in_the_script_needs_only_an_old_python_and_pytorch():
         names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
         assert {name.split(".")[0] for name in names} <= sys.stdlib_module_names | {"torch"}, path
+        # An alias is evaluated, unlike an annotation, and Python 3.8 can subscript only `typing`'s generics.
+        typing = {a.name for n in nodes if getattr(n, "module", "") == "typing" for a in n.names}
+        aliases = [node.value for node in nodes[0].body if isinstance(node, ast.Assign)]
+        generics = {ast.unparse(alias.value) for alias in aliases if isinstance(alias, ast.Subscript)}
+        assert generics <= typing, path
+
+
+def test_a_compiled_model_gets_no_warning_and_its_steps_are_counted(tmp_path):
+    script = """
+import torch
+model = torch.compile(torch.nn.Linear(2, 1), backend="eager")
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+torch.optim.SGD.step = torch.optim.SGD.step.__wrapped__  # as torch.compile does in PyTorch 2.1
+for batch in torch.utils.data.DataLoader(torch.ones(5, 2)):
+    model(batch).sum().backward()
+    optimizer.step()
+"""
+    done = run(words(tmp_path, "-W", "error:Using", "-c", script))
+    assert (done.returncode, report_in(tmp_path)["steps"]) == (0, 5), done.stderr
 
 
 @pytest.mark.parametrize("layout", [(0, 1, 2), (0, 2, 1), (1, 0, 2)])

@@ -8,7 +8,6 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ class Process:
         self.worker: Worker | None = None
         self.fetches: Fetches | None = None  # of a loader without workers
         self.fetching: Pass | None = None
-        self.has_optimizer = False
+        self.optimizers: set[Any] = set()  # their classes
 
     def forget(self) -> None:
         """In the child of a fork."""
@@ -78,14 +77,27 @@ class Process:
         if (rank := self.training()) is None:
             return None
         loss = tensors[0] if isinstance(tensors, (list, tuple)) and tensors else tensors
-        rank.manual = not self.has_optimizer
+        rank.manual = not self.optimizers
+        self.keep_watching()
         end = rank.backward(loss)
         if rank.ranks > 1:
             collectives.mark_end_of_computing(rank, loss)
         return end
 
-    def new_optimizer(self, optimizer: Any, *_: Any, **__: Any) -> None:
-        self.has_optimizer = True
+    def new_optimizer(self, optimizer: Any, *_: Any, **__: Any) -> End:
+        self.optimizers.add(type(optimizer))
+        return self.keep_watching
+
+    def watch_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        wrapper: Any = watched(step, self.update, uncompiled)
+        wrapper.legato = True
+        return wrapper
+
+    def keep_watching(self, _: Any = None) -> None:
+        """In PyTorch 2.1, torch.compile takes the wrapper off every optimizer's `step`."""
+        for kind in self.optimizers:
+            if not hasattr(kind.step, "legato"):
+                kind.step = self.watch_step(kind.step)
 
     def update(self, optimizer: Any = None, *_: Any, **__: Any) -> End | None:
         rank = self.training()
@@ -94,6 +106,11 @@ class Process:
     def save(self, *_: Any, **__: Any) -> End | None:
         rank = self.here()
         return rank.inside(Cause.CHECKPOINT) if rank else None
+
+    def compiled_call(self) -> None:
+        """A compiled module warns of any global hook that it finds."""
+        if self.rank is not None:
+            self.rank.entry.disarm()
 
     def begin_pass(self, loader: Any) -> End | None:
         alone = "WORLD_SIZE" not in os.environ and threading.current_thread() is threading.main_thread()
@@ -158,6 +175,8 @@ def attach() -> None:
     atexit.register(process.close)
     patch(torch.autograd, "backward", process.backward, uncompiled)
     patch(torch, "save", process.save)
+    if hasattr(torch.nn.modules.module, "_has_any_global_hook"):
+        patch(torch.nn.modules.module, "_has_any_global_hook", process.compiled_call, uncompiled)
     _watch_optimizers(process)
     patch(dataloader.DataLoader, "__iter__", process.begin_pass)
     patch(dataloader._BaseDataLoaderIter, "__next__", process.next_batch)
@@ -171,6 +190,5 @@ def _watch_optimizers(process: Process) -> None:
     """`profile_hook_step` wraps the `step` of each optimizer class, once. The probe goes outside that."""
     base = torch.optim.Optimizer
     wrap_step: Callable[..., Any] = base.profile_hook_step
-    outside = partial(watched, begin=process.update, call=uncompiled)
-    base.profile_hook_step = staticmethod(lambda step: outside(wrap_step(step)))  # type: ignore[method-assign, assignment]
+    base.profile_hook_step = staticmethod(lambda step: process.watch_step(wrap_step(step)))  # type: ignore[method-assign, assignment]
     patch(base, "__init__", process.new_optimizer)

@@ -9,9 +9,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +31,7 @@ MOST_SLOW = 16  # samples that are written, for each doubling of the steps, beyo
 MOST_MARKS = 2000  # in one step; a long evaluation then stays one span
 COUNTED = Cause.FORWARD, Cause.OTHER
 
-End = Callable[[Any], None]
+End = Callable[[Any], None]  # from `typing`, since Python 3.8 cannot subscript that of `collections.abc`
 
 
 class Rank:

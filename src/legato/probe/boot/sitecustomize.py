@@ -20,6 +20,17 @@ def _attach() -> None:
         importlib.import_module(PACKAGE + ".probe.attach").attach()
     except Exception as error:
         print("legato doctor: the probe could not start, and is off: " + repr(error), file=sys.stderr)
+        _tell_the_report(repr(error))
+
+
+def _tell_the_report(reason: str) -> None:
+    import contextlib
+    import json
+
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        folder = json.loads(os.environ["LEGATO_PROBE"])["folder"]
+        with open(os.path.join(folder, "failures.jsonl"), "a") as file:
+            file.write(json.dumps({"kind": "failure", "pid": os.getpid(), "reason": reason}) + "\n")
 
 
 class _AfterTorch:
