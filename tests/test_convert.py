@@ -13,7 +13,7 @@ COQUI = """#!/bin/sh
 export DATA=/data  # --not a flag
 python -m coqui_stt_training.train --train_files "$DATA/a b.csv,$(touch hacked).csv" \\
   --dev_files dev.csv --train_batch_size=4 --n_hidden 24 --learning_rate 1e-4 --epochs 1 \\
-  --alphabet_config_path alphabet.txt --train_cudnn --lm_beta 1.5 --augment a --augment b --odd 3 | tee log
+  --alphabet_config_path alphabet.txt --train_cudnn --lm_beta 1.5 --augment a --augment b -odd 3 "$@" >log
 """
 FLAGS = """# Training
 --datadir=/lists

@@ -147,6 +147,7 @@ def test_the_result_resumes_and_loads_in_plain_transformers(
     model, audio = legato.load(run), store[1].audio()
     for folder in run / "model", tmp_path / "exported":
         assert model.transcribe(audio) == " ".join(through_transformers(recipe, folder, audio).split()) != ""
+    assert legato.load(tmp_path / "exported").task.tokenizer.encode("a") == model.task.tokenizer.encode("a")
     assert " ".join(word.text for word in model.words(audio)) == model.transcribe(audio)
     assert not model.task.tokenizer.unknown("dɔ") or recipe == "whisper"
 
@@ -180,7 +181,7 @@ def test_a_new_alphabet_keeps_the_old_rows_and_says_so(sources, manifest, tmp_pa
         for path in (sources["wav2vec2"], tmp_path / "model")
     )
     torch.testing.assert_close(new[:-1], old)
-    assert "1 new ones: 'z'" in logged.text
+    assert "rows of 1 symbol ('z')" in logged.text
     assert "parameters in wav2vec2.feature_extractor" in logged.text
 
 
@@ -219,6 +220,13 @@ def test_a_step_reads_nothing_back(sources, store, tmp_path, monkeypatch, recipe
 def test_a_mistake_is_named(sources, recipe, kind, settings, message):
     with pytest.raises(LegatoError, match=message):
         opened(recipe, sources[kind], **settings)
+
+
+@pytest.mark.parametrize("kind", ["whisper", "wav2vec2"])
+def test_a_checkpoint_without_its_tokenizer_is_refused(sources, tmp_path, kind):
+    shutil.copytree(sources[kind], tmp_path / "bare", ignore=shutil.ignore_patterns("*token*", "vocab*"))
+    with pytest.raises(LegatoError, match="lacks its tokenizer"):
+        legato.load(tmp_path / "bare")
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,12 @@ def test_a_lexicon_allows_only_its_words(tmp_path, tokenizer, logged):
     assert "cannot spell 1 of the 3 words" in logged.text
 
 
+def test_a_blank_between_word_pieces_counts_once(tmp_path):
+    (tmp_path / "words").write_text("a\n")
+    beam = CtcBeam(Symbols([["_a"]], "_"), Search(lexicon=tmp_path / "words", lm_beta=0))
+    assert [found(beam, torch.tensor([[1 - p, p]]).log()) for p in (0.45, 0.55)] == [[], [1]]
+
+
 def test_the_public_language_models_open(corpora):
     letters = Characters(" 'abcdefghijklmnopqrstuvwxyz")
     scores = (5.0 * functional.one_hot(torch.tensor(letters.encode("one twu")), letters.size)).log_softmax(1)

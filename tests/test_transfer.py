@@ -38,7 +38,8 @@ def test_rows_of_shared_symbols_follow_them_into_a_new_alphabet(source, foreign,
             weights(source)["output.weight"][old.index(symbol)],
         )
         torch.testing.assert_close(*rows)
-    assert "reset those of 1 new ones: 'ɔ'" in logged.text
+    assert "Reset: the rows of 1 symbol ('ɔ')" in logged.text
+    assert "Not used: the rows of 1 symbol ('a')" in logged.text
 
 
 def test_the_top_is_reset_and_the_bottom_frozen_also_after_resuming(source, store, tmp_path, logged):
@@ -58,6 +59,7 @@ def test_the_top_is_reset_and_the_bottom_frozen_also_after_resuming(source, stor
     [
         ({"model.width": 24}, True, r"before.0.weight is \(16, \d+\) there"),
         ({"init.drop_source_layers": 6}, True, "has 6 layers"),
+        ({"init.drop_source_layers": 2, "init.freeze": 5}, True, "at random weights"),
         ({"init.freeze": 1}, False, "Give --init"),
     ],
 )

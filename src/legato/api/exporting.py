@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from legato.api.model import load
-from legato.api.model_folder import HEADER, check_free, find_model
+from legato.api.model_folder import HEADER, check_free, find_model, is_own
 from legato.api.run_folder import RECIPE
 from legato.corpus.source import PathLike
 from legato.errors import LegatoError
@@ -47,6 +47,8 @@ def export(model: PathLike, out: PathLike) -> list[Path]:
     """Write `out`, and return its files. Whisper and wav2vec2 become folders, unless `out` ends in .onnx."""
     out, task = Path(out), load(model, "cpu").task
     if isinstance(task, PretrainedTask) and out.suffix != ".onnx":
+        if not is_own(Path(model)):
+            raise LegatoError(f"transformers loads {model} as it is. Only a run of Legato's needs this.")
         return _copy_for_transformers(find_model(Path(model)), out)
     graphs = _graphs(task)
     main = out if out.suffix == ".onnx" else out / "model.onnx"

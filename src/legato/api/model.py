@@ -25,7 +25,7 @@ from legato.errors import LegatoError
 from legato.models.pretrained import hub
 from legato.models.pretrained.wav2vec2 import Wav2Vec2Settings
 from legato.models.pretrained.whisper import WhisperSettings
-from legato.models.recognition import Decoder, RecognitionTask
+from legato.models.recognition import Decoder, RecogniserSettings, RecognitionTask
 from legato.models.scratch import ScratchTask
 from legato.store.packing import Source, open_source
 from legato.text import scripts
@@ -38,26 +38,33 @@ Audio = PathLike | np.ndarray | torch.Tensor
 Piece = tuple[int, np.ndarray]  # after the number of its first sample
 
 
-def load(path: PathLike, device: torch.device | str | None = None) -> "Model":
-    """Load a run folder, its `model/` folder, or a Hugging Face checkpoint; by default onto a GPU."""
+def load(path: PathLike, device: torch.device | str | None = None, language: str | None = None) -> "Model":
+    """Load a run folder, its `model/` folder, or a Hugging Face checkpoint; by default onto a GPU.
+
+    `language` replaces the one that a Whisper was trained for, or would detect.
+    """
     if device is not None and torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise LegatoError(f"PyTorch sees no GPU here, so it cannot use {device}. Leave the device out.")
     device = device_for() if device is None else torch.device(device)
     if not model_folder.is_own(Path(path)) and hub.is_checkpoint(Path(path)):
-        return Model(_checkpoint(str(path)), device, LONGEST_PIECE)
-    folder = model_folder.find_model(Path(path))
-    task = saved_task(model_folder.settings_of(folder), folder)
+        folder, settings, longest = Path(path), _settings_of_checkpoint(str(path)), LONGEST_PIECE
+    else:
+        folder = model_folder.find_model(Path(path))
+        settings, longest = model_folder.settings_of(folder), model_folder.longest_clip(folder)
+    if language is not None and not isinstance(settings, WhisperSettings):
+        raise LegatoError(f"Only Whisper takes a language, and {path} is a {settings.family} model.")
+    task = saved_task(settings.model_copy(update={"language": language} if language else {}), folder)
     if isinstance(task, ScratchTask):
         load_weights(task, folder / WEIGHTS)
-    return Model(task, device, model_folder.longest_clip(folder))
+    return Model(task, device, longest)
 
 
-def _checkpoint(source: str) -> RecognitionTask:
+def _settings_of_checkpoint(source: str) -> RecogniserSettings:
     if (family := hub.family_of(source)) == "wav2vec2":
-        return Wav2Vec2Settings(pretrained=source).open(source)
+        return Wav2Vec2Settings(pretrained=source)
     if family != "whisper":
         raise LegatoError(f"{source} is a {family} model. Legato runs whisper and wav2vec2.")
-    return WhisperSettings(pretrained=source, language=None).open(source)
+    return WhisperSettings(pretrained=source, language=None, task=None)
 
 
 class Model:

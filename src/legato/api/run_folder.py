@@ -90,7 +90,7 @@ class RunFolder:
         return self._header()["names"]["init"]
 
     def check_start(self, init: Path | None) -> None:
-        if self.claimed and init is not None and str(init.resolve()) != self.start():
+        if self.claimed and init is not None and self.start() not in (str(init.resolve()), str(init)):
             raise self._foreign(f"--init ({self.start() or 'none'})")
 
     def choices(self) -> Choices | None:

@@ -134,7 +134,10 @@ def _claim(
             task.save_parts(folder.model)
     trained = ", ".join(str(_name(source)) for source in request.train)
     names = {"task": type(task).__name__, "train": trained, "valid": _name(request.valid)}
-    names["init"] = folder.start() if folder.claimed else _name(request.init and request.init.resolve())
+    init = (
+        request.init.resolve() if request.init and request.init.exists() else request.init
+    )  # or a hub's name
+    names["init"] = folder.start() if folder.claimed else _name(init)
     folder.claim(request.recipe, identity, names, choices)
     for action, name in LISTS.items():
         if screening.counts(action):

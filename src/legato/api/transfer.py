@@ -49,7 +49,7 @@ def starting_task(recipe: Recipe, own: Task | None, init: Path | None, folder: R
         raise LegatoError("init.drop_source_layers and init.freeze need a model to start from. Give --init.")
     else:
         task = saved_task(model, folder.model) if folder.claimed else new_task(model, clips)
-    _freeze(task, recipe.init.freeze)
+    _freeze(task, recipe.init.freeze, resets)
     task.goal = leading_rate(clips.texts())
     return task
 
@@ -99,6 +99,8 @@ def _from_model(model: ScratchSettings, start: Path, clips: Mix, resets: int) ->
         )
     new = [] if resets else sorted(set(task.tokenizer.written) - set(old.written))
     _tell(task, str(start), fresh, unused, new)
+    if not resets and (lost := sorted(set(old.written) - set(task.tokenizer.written))):
+        log.info(f"Not used: the rows of {_symbols(lost)}, which the new tokenizer lacks")
     return task
 
 
@@ -122,12 +124,19 @@ def _names(task: Task, part: nn.Module) -> list[str]:
     return [name for name, tensor in task.state_dict(keep_vars=True).items() if id(tensor) in inside]
 
 
-def _freeze(task: RecognitionTask, count: int) -> None:
+def _freeze(task: RecognitionTask, count: int, resets: int) -> None:
+    reset = _top(task, resets)
+    learners = [weight for weight in reset.parameters() if weight.requires_grad]
     if isinstance(task, PretrainedTask):
-        task.prepare()
+        task.prepare(learners)
     if count >= len(layers := task.layers()):
         raise LegatoError(f"init.freeze is {count}, and the model has {len(layers)} layers in all.")
     nn.ModuleList(module for layer in layers[:count] for module in layer).requires_grad_(False)
+    if not all(weight.requires_grad for weight in learners):
+        raise LegatoError(
+            f"init.drop_source_layers={resets} resets layers that init.freeze or model.freeze would then "
+            "hold at random weights. Lower one of them."
+        )
     if frozen := [name for name, weight in task.named_parameters() if not weight.requires_grad]:
         names = [name for name, _ in task.named_parameters()]
         adapted = any(".lora_" in name for name in names)
@@ -138,18 +147,18 @@ def _freeze(task: RecognitionTask, count: int) -> None:
 def _tell(task: Task, source: str, fresh: set[str], unused: list[str], new_symbols: list[str]) -> None:
     names = [name for name, _ in task.named_parameters()]
     loaded, reset = ([name for name in names if (name in fresh) == wanted] for wanted in (False, True))
-    log.info(
-        f"Loaded from {source}: {_count(task, loaded)}" + (" (all)" if not reset and not new_symbols else "")
-    )
+    log.info(f"Loaded from {source}: {_count(task, loaded)}")
     if reset:
         log.info(f"Reset: {_count(task, reset)} in {_brief(reset, names)}")
     if new_symbols:
-        shown = " ".join(map(repr, new_symbols[:NAMED])) + " ..." * (len(new_symbols) > NAMED)
-        log.info(
-            f"Kept the rows of shared symbols, and reset those of {len(new_symbols):,} new ones: {shown}"
-        )
+        log.info(f"Reset: the rows of {_symbols(new_symbols)}; those of shared symbols are kept")
     if unused:
         log.info(f"Not used: {_brief(unused, [*names, *unused])}")
+
+
+def _symbols(symbols: list[str]) -> str:
+    shown = " ".join(map(repr, symbols[:NAMED])) + " ..." * (len(symbols) > NAMED)
+    return f"{plural(len(symbols), 'symbol')} ({shown})"
 
 
 def _count(task: Task, names: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from legato.cli.output import SOURCE_HELP, AsJson, ModelPath, print_json
+from legato.cli.output import SOURCE_HELP, AsJson, Language, ModelPath, print_json
 from legato.cli.reading import MakeCorpus, reads_corpora
 from legato.cli.searching import Lexicon, Width, searches
 from legato.decoding.search import Search
@@ -25,6 +25,7 @@ def evaluate(
         Path | None, typer.Option(metavar="FILE", help="Write a JSON line for every clip.")
     ] = None,
     plain: Annotated[bool, typer.Option("--plain", help="Ignore case and punctuation.")] = False,
+    language: Language = None,
     as_json: AsJson = False,
     *,
     corpus: MakeCorpus,
@@ -35,7 +36,8 @@ def evaluate(
     from legato.progress import amount, plural
     from legato.training.scoring import describe
 
-    result = load(model).evaluate(corpus(source), search, plain=plain, worst=worst, hypotheses=hypotheses)
+    loaded = load(model, language=language)
+    result = loaded.evaluate(corpus(source), search, plain=plain, worst=worst, hypotheses=hypotheses)
     if as_json:
         print_json(result)
         return

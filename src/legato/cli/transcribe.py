@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from legato.cli.output import ModelPath, print_json
+from legato.cli.output import Language, ModelPath, print_json
 from legato.cli.searching import searches
 from legato.decoding.search import GREEDY, Search
 from legato.errors import LegatoError
@@ -31,6 +31,7 @@ def transcribe(
     sample_rate: Annotated[
         int | None, typer.Option(metavar="HZ", min=1000, help="Of raw 16-bit samples on standard input.")
     ] = None,
+    language: Language = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print a JSON line with `audio` and `text` for each.")
     ] = False,
@@ -55,7 +56,7 @@ def transcribe(
         raise LegatoError("--sample-rate is for standard input. A file says its own.")
     if srt and (len(audio) > 1 or words or as_json):
         raise LegatoError("--srt takes one file, and neither --words nor --json.")
-    loaded = load(model)
+    loaded = load(model, language=language)
     for path in audio:
         if srt:
             print(subtitles(loaded.words(path, search=search)), end="")

@@ -10,17 +10,17 @@ from legato.corpus import limits
 from legato.errors import LegatoError
 
 BLOCK = 2**16  # bytes, at most
-OTHER_FORMATS = b"fLaC", b"OggS", b"ID3", b"FORM", b"\x1aE\xdf\xa3"
+OTHER_FORMATS = b"fLaC", b"OggS", b"ID3", b"FORM", b"NIST", b"RF64", b"caff", b".snd", b"\x1aE\xdf\xa3"
 ENDLESS = 2**31 - 2**16  # recorders that do not know their length write one of about 2 or 4 GB, or 0
 CONVERT = "Pipe it through: ffmpeg -i - -f wav -"
 
 
 def read_live(pipe: Any, rate: int | None, usual_rate: int) -> tuple[int, Iterator[np.ndarray]]:
     """The rate, and mono blocks. Raw samples are mono and little-endian."""
-    start = pipe.read(4)
-    if start.startswith(OTHER_FORMATS):
+    start = pipe.read(12)
+    if start.startswith(OTHER_FORMATS) or start[4:8] == b"ftyp":
         raise LegatoError(f"Standard input takes WAV or raw samples. {CONVERT}")
-    if start != b"RIFF":
+    if not start.startswith(b"RIFF"):
         return rate or usual_rate, _blocks(pipe, start, 1, None)
     channels, native, size = _wav_header(pipe)
     if rate not in (None, native):
@@ -29,7 +29,6 @@ def read_live(pipe: Any, rate: int | None, usual_rate: int) -> tuple[int, Iterat
 
 
 def _wav_header(pipe: Any) -> tuple[int, int, int]:
-    pipe.read(8)
     kind = channels = rate = bits = 0
     try:
         while (chunk := struct.unpack("<4sI", pipe.read(8)))[0] != b"data":

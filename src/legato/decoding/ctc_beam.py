@@ -28,7 +28,8 @@ class CtcBeam:
         # Where the space is a token of its own, it ends each word. Word pieces carry it with them.
         spaces = [token for token, text in enumerate(tokenizer.written) if text == " "]
         self._spaced = bool(spaces) and all(text == " " or " " not in text for text in tokenizer.written)
-        self._silence = spaces[0] if self._spaced else BLANK
+        # The decoder insists on a silence. As the blank it would count twice, so it is a token of no chance.
+        self._silence = spaces[0] if self._spaced else tokenizer.size
         self._model, self._trie, self._unknown = library.ZeroLM(), None, 0
         if search.knows_words:
             self._learn_words(list(self._spellings()))
@@ -62,7 +63,7 @@ class CtcBeam:
             ending[0, [BLANK, self._silence]] = 0
             scores, frames = np.concatenate([scores, ending]), np.append(frames, len(frames))
         elif self._trie is not None:
-            frames = _without_repeats(scores)
+            frames, scores = _without_repeats(scores), np.pad(scores, ((0, 0), (0, 1)), constant_values=NEVER)
         scores = np.ascontiguousarray(scores[frames], np.float32)
         found = self._decoder.decode(scores.ctypes.data, *scores.shape)
         path = max(found, key=lambda result: result.score).tokens[1:-1] if found else []
@@ -94,7 +95,7 @@ class CtcBeam:
         if self._search.lm is not None:
             self._model = language_model.open_model(Path(self._search.lm), words)
             self._check_overlap(len(names))
-        self._trie = self._library.Trie(self._tokenizer.size, self._silence)
+        self._trie = self._library.Trie(self._tokenizer.size + 1, self._silence)
         start = self._model.start(False)
         for word, tokens in usable:
             number = words.get_index(word)

@@ -2,6 +2,7 @@
 
 import gzip
 import mmap
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,12 +41,25 @@ def read_lexicon(path: Path) -> list[list[str]]:
 
 def open_model(path: Path, words: Any) -> Any:
     kenlm = need("flashlight.lib.text.decoder.kenlm", "lm")
-    with _for_kenlm(path) as readable:
+    with _for_kenlm(path) as readable, _without_standard_error():
         try:
             return kenlm.KenLM(str(readable), words)
         except RuntimeError as error:
             reason = " ".join(str(error).splitlines()[-1:]).replace(str(readable), str(path))
             raise LegatoError(f"KenLM cannot read {path}: {reason}") from error
+
+
+@contextmanager
+def _without_standard_error() -> Iterator[None]:
+    """KenLM draws a bar of its own there, and has no switch for it."""
+    kept = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 @contextmanager

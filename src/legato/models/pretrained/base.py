@@ -83,12 +83,13 @@ class PretrainedTask(RecognitionTask):
     def parts(self) -> dict[str, list[nn.Module]]:
         """The "convolutions", the whole "encoder", and the "head" that LoRA leaves trainable."""
 
-    def prepare(self) -> None:
-        """Add the adapters, and freeze what the recipe says."""
+    def prepare(self, reset: Iterable[nn.Parameter] = ()) -> None:
+        """Add the adapters, and freeze what the recipe says. Under LoRA, what was `reset` trains in full."""
         parts = self.parts()
         if self._lora.rank:
             self._add_adapters([] if self._freeze != "encoder" else parts["encoder"])
-            nn.ModuleList(parts["head"]).requires_grad_(True)
+            for weight in (*nn.ModuleList(parts["head"]).parameters(), *reset):
+                weight.requires_grad_(True)
         nn.ModuleList(parts.get(self._freeze, [])).requires_grad_(False)
 
     def _add_adapters(self, frozen: list[nn.Module]) -> None:

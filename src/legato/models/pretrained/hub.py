@@ -60,6 +60,13 @@ def fetch(kind: str, source: str, **options: Any) -> Any:
         raise LegatoError(f"Cannot load {source}: {reason}") from error
 
 
+def no_tokenizer(source: str) -> LegatoError:
+    return LegatoError(
+        f"{source} lacks its tokenizer (tokenizer.json or vocab.json), as a Trainer's checkpoints often do. "
+        "Save the processor that it was trained with into that folder."
+    )
+
+
 def family_of(source: str) -> str:
     return str(fetch("AutoConfig", source).model_type)
 

@@ -60,6 +60,8 @@ def empty_alphabet() -> Alphabet:
 
 
 def read_alphabet(source: str, rows: int, blank: int) -> Alphabet:
+    if Path(source).is_dir() and not (Path(source) / "vocab.json").is_file():
+        raise hub.no_tokenizer(source)
     tokenizer = hub.fetch("Wav2Vec2CTCTokenizer", source)
     by_row = {row: symbol for symbol, row in tokenizer.get_vocab().items()}
     if not all(by_row.get(row) for row in range(rows)):

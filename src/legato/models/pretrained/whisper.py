@@ -35,8 +35,8 @@ OPTIMIZER_FRAMES = 150  # a step of the optimizer costs about as much as so many
 
 class WhisperSettings(PretrainedSettings):
     family: Literal["whisper"] = "whisper"
-    language: str | None = Field("en", description="its code; null lets the model detect it")
-    task: Literal["transcribe", "translate"] = "transcribe"
+    language: str | None = Field("en", description="its code; null keeps the checkpoint's, as for the task")
+    task: Literal["transcribe", "translate"] | None = "transcribe"
     window: Literal["standard", "real"] = Field("standard", description="what training computes on")
     silence: int = Field(16, ge=0, description="frames that stand in for the rest of a `real` window")
     masks: MaskSettings = NO_MASKS
@@ -51,8 +51,10 @@ class WhisperSettings(PretrainedSettings):
         if fresh:
             raise LegatoError(f"{source} lacks {len(fresh)} of Whisper's weights, such as {fresh[0]}.")
         generation = network.generation_config
-        text = WhisperText(hub.fetch("AutoTokenizer", source), generation, self.language, self.task)
-        if texts is not None and text.asked and self.language is None:
+        if "<|notimestamps|>" not in (tokenizer := hub.fetch("AutoTokenizer", source)).get_vocab():
+            raise hub.no_tokenizer(source)
+        text = WhisperText(tokenizer, generation, self.language, self.task)
+        if texts is not None and text.asked and "language" not in text.asked:
             raise LegatoError("Training needs the language for its prompt. Set model.language.")
         # So plain transformers prompts the model as its training did.
         generation.forced_decoder_ids = network.config.forced_decoder_ids = None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from legato.errors import LegatoError, suggestion
+from legato.extras import need
 from legato.text.normalise import normalise
 from legato.text.tokenizers import Tokenizer
 
@@ -15,7 +16,7 @@ class WhisperText(Tokenizer):
 
     missing = -1  # bytes spell everything
 
-    def __init__(self, inner: Any, generation: Any, language: str | None, task: str) -> None:
+    def __init__(self, inner: Any, generation: Any, language: str | None, task: str | None) -> None:
         self.inner, self.start = inner, int(generation.decoder_start_token_id)
         inner.clean_up_tokenization_spaces = False  # it would take the space before punctuation
         self._end = inner.convert_tokens_to_ids("<|endoftext|>")
@@ -47,8 +48,9 @@ class WhisperText(Tokenizer):
         self.inner.save_pretrained(folder)
 
 
-def _request(inner: Any, generation: Any, language: str | None, task: str) -> dict[str, str]:
+def _request(inner: Any, generation: Any, language: str | None, task: str | None) -> dict[str, str]:
     """The arguments for `generate`. Without a language it detects one, and the labels have none."""
+    task = task or getattr(generation, "task", None) or "transcribe"
     if not getattr(generation, "is_multilingual", "<|translate|>" in inner.get_vocab()):
         if language not in (None, "en") or task != "transcribe":
             raise LegatoError("This Whisper only transcribes English. Take a checkpoint without `.en`.")
@@ -59,6 +61,9 @@ def _request(inner: Any, generation: Any, language: str | None, task: str) -> di
             "Copy that of the Whisper that it was trained from into its folder."
         )
     known = [token.strip("<|>") for token in generation.lang_to_id]
+    language = (language or getattr(generation, "language", None) or "").strip("<|>").lower() or None
+    names = need("transformers.models.whisper.tokenization_whisper", "pretrained").TO_LANGUAGE_CODE
+    language = names.get(language, language)
     if language is not None and language not in known:
         raise LegatoError(
             f"Whisper has no model.language {language!r}. For a new language, take a related one's code. "

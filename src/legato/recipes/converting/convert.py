@@ -88,5 +88,5 @@ def commands(conversion: Conversion, recipe: Path) -> list[str]:
 
 def _quote_around_variables(word: str) -> str:
     """A plain variable still expands, as in the old command. All else is literal."""
-    parts = re.split(r"(\$\w+|\$\{\w+\})", word)
+    parts = re.split(r"(\$\w+|\$\{\w+\})", re.sub(r"^~(?=/)", "$HOME", word))
     return "".join(f'"{part}"' if n % 2 else shlex.quote(part) for n, part in enumerate(parts) if part)

@@ -35,6 +35,12 @@ def _layers(conversion: Conversion, value: Any) -> tuple[str, str]:
     return conversion.set({"init.drop_source_layers": number(value)}, "of the Legato model given to --init")
 
 
+def _same_dropout(conversion: Conversion, value: Any) -> tuple[str, str]:
+    if number(value) < 0 or number(value) == number(conversion.settings.get("dropout_rate", 0.05)):
+        return rules.NEEDLESS, "it follows dropout_rate"
+    return rules.UNSUPPORTED, "one rate serves all the dense layers"
+
+
 RULES: dict[str, Rule] = {
     "train_files": option("--train"),
     "dev_files": option("--valid"),
@@ -82,7 +88,8 @@ RULES: dict[str, Rule] = {
     "export_.*|remove_export": needless("`legato export RUN --out model.onnx` is a command of its own"),
     "n_steps": needless("a stream takes chunks of any length"),
     "augment": unsupported("see augment.speeds, augment.noise, augment.rooms and model.masks"),
-    r"dropout_rate\d": unsupported("one rate serves all the dense layers, and the LSTM has none"),
+    r"dropout_rate[236]": _same_dropout,
+    r"dropout_rate[45]": unsupported("the LSTM has no dropout"),
     "early_stop|es_.*": unsupported("the run goes to its end, and its best checkpoint becomes the model"),
     "reduce_lr_on_plateau|plateau_.*": unsupported("schedule.name=cosine lowers the rate instead"),
     "bytes_output_mode|utf8": unsupported("tokens are characters or word pieces"),

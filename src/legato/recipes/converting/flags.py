@@ -7,7 +7,8 @@ from typing import Any
 
 from legato.errors import LegatoError
 
-SEPARATORS = {"|", "||", "&", "&&", ";", ">", ">>", "2>", "2>&1", "<"}
+END = re.compile(r"[|&;<]|\d?>")  # of a command: a pipe, a redirection, or the next command
+PASSED_ON = "$@", "$*", "${@}"
 
 
 def read_flags(path: Path, text: str) -> dict[str, Any]:
@@ -24,12 +25,12 @@ def read_flags(path: Path, text: str) -> dict[str, Any]:
 
 def _split(path: Path, line: str) -> list[str]:
     try:
-        words = shlex.split(line, comments=True)
+        words = [word for word in shlex.split(line, comments=True) if word not in PASSED_ON]
     except ValueError as error:
         raise LegatoError(f"{path} has a quote that is never closed: {line[:80]}") from error
     start = next((n for n, word in enumerate(words) if word.startswith("--")), len(words))
-    end = next((n for n, word in enumerate(words) if n > start and word in SEPARATORS), len(words))
-    return words[start:end]
+    end = next((n for n, word in enumerate(words) if n > start and END.match(word)), len(words))
+    return [re.sub(r"^-(?=[a-z]\w)", "--", word) for word in words[start:end]]  # one dash does as well
 
 
 def _named(words: list[str]) -> dict[str, Any]:

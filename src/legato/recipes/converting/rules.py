@@ -12,7 +12,7 @@ from legato.errors import LegatoError
 from legato.recipes.files import Keys
 
 STATES = TRANSLATED, NEEDLESS, UNSUPPORTED = "translated", "no longer needed", "unsupported"
-OFF: tuple[Any, ...] = None, False, "", "false", "False", "0", "none", "None", []
+OFF: tuple[Any, ...] = None, False, "", "false", "False", "0", "0.0", "none", "None", []
 
 
 class Note(NamedTuple):
@@ -108,11 +108,13 @@ def option(
 
 
 def weight(name: str) -> Rule:
-    return option(name, lambda _, value: [f"{number(value):.4g}"])
+    return option(name, lambda _, value: [f"{round(number(value), 4)}"])
 
 
 def run_folder(conversion: Conversion, value: Any) -> tuple[str, str]:
     """A folder of its own, since the old one holds the old trainer's files."""
+    if isinstance(value, list | bool):
+        raise TypeError
     return option("--out")(conversion, [f"{str(value).rstrip('/')}/legato"] if value else [])
 
 

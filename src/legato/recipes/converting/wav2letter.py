@@ -67,6 +67,8 @@ def _lexicon(conversion: Conversion, value: Any) -> tuple[str, str]:
     tokens = _under(conversion, "tokensdir", conversion.settings.get("tokens", ""))
     if (path := conversion.find(str(value))) is None or conversion.find(tokens) is None:
         return rules.UNSUPPORTED, "it or its tokens are not here; set model.text.lexicon and model.text.file"
+    if "lm" in conversion.settings:
+        conversion.options["--lexicon"] = [str(path)]
     return conversion.set({"model.text.lexicon": str(path)})
 
 
@@ -171,4 +173,5 @@ RULES: dict[str, Rule] = {
 def convert(source: Path, flags: dict[str, Any]) -> Conversion:
     if "arch" not in flags:
         raise LegatoError(f"{source} has no --arch. Add the one that the command line gave.")
+    flags = flags | {"criterion": flags.get("criterion", "asg")}  # its default, which must not pass unsaid
     return Conversion("wav2letter", source, flags, dict(DEFAULTS), shell=True).apply(RULES)
