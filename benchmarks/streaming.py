@@ -1,7 +1,10 @@
 """The two tiny streaming recipes from scratch on AN4: greedy, with a language model, and as one stream."""
 
 import argparse
+from operator import truediv
 from pathlib import Path
+
+import soundfile
 
 import legato
 from benchmarks.an4 import join_clips, learn
@@ -33,9 +36,13 @@ def main() -> None:
         for recipe in options.recipes:
             run = (options.keep or folder) / recipe
             _, (_, _, valid, test, wall, *_) = learn(recipe, 0, run)
-            edits, words = errors([said], [legato.load(run).transcribe(folder / "all.flac")])["wer"]
-            rows.append([recipe, wall, valid, test, with_language_model(run), f"{edits / words:.1%}"])
-    print_table(["Recipe", "Wall time", "Valid WER", "Test WER", "With the LM", "As one stream"], rows)
+            model, (audio, _) = legato.load(run), soundfile.read(folder / "all.flac", dtype="float32")
+            stream = model.stream()
+            heard = model.transcribe(audio), stream.feed(audio) + stream.finish()
+            joined = [f"{truediv(*errors([said], [text])['wer']):.1%}" for text in heard]
+            rows.append([recipe, wall, valid, test, with_language_model(run), *joined])
+    header = "Recipe", "Wall time", "Valid WER", "Test WER", "With the LM", "As one file", "As one stream"
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

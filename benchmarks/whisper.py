@@ -13,7 +13,9 @@ from benchmarks.hf_training import NAMES, Job, compare
 from legato.progress import clock
 from legato.text.scripts import plain
 
-MODES = {"real": ["model.window=real"], "standard": []}
+# The standard window is too slow for the whole recipe on a CPU, so the two are compared on a short run.
+SHORT = "train.steps=40", "optimizer.rate=3e-5"
+MODES = {"real": ["model.window=real"], "real-short": ["model.window=real", *SHORT], "standard-short": SHORT}
 
 
 def plain_transformers(model: Path | str, store: legato.Store) -> float:
@@ -29,12 +31,12 @@ def plain_transformers(model: Path | str, store: legato.Store) -> float:
     return jiwer.wer([plain(store[n].text) for n in range(len(store))], list(map(plain, heard)))
 
 
-def learning(modes: list[str], folder: Path, runs: Path, more: list[str]) -> None:
+def learning(modes: list[str], folder: Path, runs: Path) -> None:
     sets = [legato.pack(corpus(name), folder / name) for name in ("an4/test.jsonl", "librispeech/valid")]
     rows = [["none", "", *(f"{plain_transformers(NAMES['whisper-tiny'], store):.1%}" for store in sets)]]
     for mode in modes:
         train = "--train", corpus("an4/train.jsonl"), "--out", runs / mode
-        run = run_legato("train", "whisper-tiny", *train, *MODES[mode], *more)
+        run = run_legato("train", "whisper-tiny", *train, *MODES[mode])
         rates = (f"{plain_transformers(runs / mode / 'model', store):.1%}" for store in sets)
         rows.append([mode, clock(run.seconds), *rates])
     print_table(["Training", "Wall time", "AN4 test WER", "LibriSpeech WER"], rows)
@@ -43,8 +45,7 @@ def learning(modes: list[str], folder: Path, runs: Path, more: list[str]) -> Non
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--speed", nargs="*", default=["bf16", "fp32"], help="precisions")
-    parser.add_argument("--learn", nargs="*", default=list(MODES), help="windows")
-    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="for the learning runs")
+    parser.add_argument("--learn", nargs="*", default=list(MODES), help="runs")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--keep", type=Path, help="a folder for the runs, which are otherwise removed")
     options = parser.parse_args()
@@ -56,7 +57,7 @@ def main() -> None:
             ours = {"Legato, real frames": (20, {"model.window": "real"}), "Legato, standard window": (3, {})}
             compare(Job("whisper-tiny", store.path, folder, precision, 3), ours, (8, 2), options.rounds)
         if options.learn:
-            learning(options.learn, folder, options.keep or folder, options.set)
+            learning(options.learn, folder, options.keep or folder)
 
 
 if __name__ == "__main__":

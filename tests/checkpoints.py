@@ -6,7 +6,9 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-SPECIAL = "endoftext startoftranscript en de translate transcribe startoflm startofprev nospeech notimestamps"
+SPECIAL = (
+    "endoftext startoftranscript en zh de translate transcribe startoflm startofprev nospeech notimestamps"
+)
 
 
 def write_whisper(folder):
@@ -16,7 +18,7 @@ def write_whisper(folder):
     tokenizer = transformers.WhisperTokenizer(
         tokens, [], additional_special_tokens=marks[1:], pad_token=marks[0]
     )
-    end, start, english, german, translate, transcribe, *_, plain = (tokens[mark] for mark in marks)
+    end, start, english, _, german, translate, transcribe, *_, plain = (tokens[mark] for mark in marks)
     ids = {"eos_token_id": end, "pad_token_id": end, "bos_token_id": end, "decoder_start_token_id": start}
     sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in SIZES.items()}
     config = transformers.WhisperConfig(

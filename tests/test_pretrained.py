@@ -68,14 +68,11 @@ def test_whispers_loss_and_gradients_are_transformers_own(sources, store, langua
     torch.testing.assert_close((ours, expected), (theirs, gradients(task.network)), atol=1e-4, rtol=1e-3)
 
 
-def test_on_real_frames_a_clip_loses_the_same_alone_and_nearly_what_it_does_in_the_window(sources, store):
-    def loss(fits=None, **settings):
-        task = opened("whisper", sources["whisper"], **settings).train()
-        return torch.stack([task(batch)["loss"] for batch in batch_of(store, task, fits=fits)]).sum()
-
-    torch.testing.assert_close(loss(window="real"), loss(lambda *_: False, window="real"))
-    misses = [abs(loss(window="real", silence=n) - loss()) for n in (0, 64)]
-    assert misses[1] < misses[0] / 5
+def test_on_real_frames_a_clip_loses_the_same_alone_as_in_a_padded_batch(sources, store):
+    task = opened("whisper", sources["whisper"], window="real").train()
+    alone, (together,) = batch_of(store, task, fits=lambda *_: False), batch_of(store, task)
+    torch.testing.assert_close(task(together)["loss"], sum(task(batch)["loss"] for batch in alone))
+    assert task.listen(together.audio, together.lengths)[0].shape[1] < 200
 
 
 def test_whispers_limits_and_prompt_tokens_in_a_transcript(sources, manifest, tmp_path):
@@ -243,6 +240,7 @@ def test_the_real_checkpoints_have_their_size_and_hear_real_speech(corpora, kind
     clip = min((corpora / "librispeech/valid").rglob("*.flac"), key=lambda path: path.stat().st_size)
     lines = next(clip.parent.glob("*.trans.txt")).read_text().splitlines()
     said = next(line for line in lines if line.startswith(clip.stem)).lower().split()[1:]
-    words = model.words(clip)
+    with torch.autocast("cpu", enabled=kind == "wav2vec2"):  # its real sizes meet other bf16 kernels
+        words = model.words(clip)
     assert len({word.text.lower().strip(".,") for word in words} & {*said}) > 0.7 * len({*said})
     assert [word.start for word in words] == sorted(word.start for word in words) and words[-1].start > 0.5

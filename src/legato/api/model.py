@@ -1,9 +1,9 @@
 """`legato.load`: a trained model, ready to transcribe and to be scored."""
 
-import math
 import os
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from legato.training.checkpoints import WEIGHTS, load_weights
 from legato.training.scoring import SECONDS_PER_RANK
 
 LONGEST_PIECE = 30.0  # seconds, whatever the model was trained on: attention grows with the square
+LONGEST_WHOLE = 60.0  # seconds, for a model that streams: far beyond its training clips, pieces do better
 
 Audio = PathLike | np.ndarray | torch.Tensor
 Piece = tuple[int, np.ndarray]  # after the number of its first sample
@@ -78,8 +79,7 @@ class Model:
     def transcribe(self, audio: Audio, sample_rate: int | None = None, search: Search = GREEDY) -> str:
         """The text of a file, or of mono samples at `sample_rate` (by default the model's).
 
-        Audio longer than the clips that the model was trained on is cut at pauses as it is read, unless the
-        model can stream.
+        Long audio is cut at pauses as it is read, into pieces like the clips of the training.
         """
         return " ".join(one.text for one in self._hear(audio, sample_rate, search, False) if one.text)
 
@@ -120,18 +120,21 @@ class Model:
         else:
             blocks = [resample(as_samples(audio), rate or self.sample_rate, self.sample_rate)]
         with share_of_cores():
-            if search == GREEDY and not why_not_streaming(self.task):
-                yield self._streamed(blocks)
-                return
-            decode, slack = self._decoder(search, times), min(SLACK, self.task.window_seconds / self._longest)
-            for group in self._groups(pieces(blocks, self.sample_rate, self._longest, slack)):
+            decode = self._decoder(search, times)
+            for group in self._groups(self._pieces(iter(blocks))):
                 yield from self._recognise(group, decode)
 
-    def _streamed(self, blocks: Iterable[np.ndarray]) -> Heard:
-        live = self.stream()
-        emissions = [one for block in blocks for one in live.emissions(block)]
-        text, words = self.task.heard([*emissions, *live.emissions(np.zeros(0, np.float32), last=True)])
-        return Heard(text, [_shifted(word, 0, math.inf) for word in words])
+    def _pieces(self, blocks: Iterator[np.ndarray]) -> Iterator[Piece]:
+        """A model that streams takes a short file whole, and so agrees with its stream."""
+        first = np.zeros(0, np.float32)
+        if not why_not_streaming(self.task):
+            for block in blocks:
+                if len(first := np.concatenate([first, block])) > LONGEST_WHOLE * self.sample_rate:
+                    break
+            else:
+                return iter([(0, first)] if len(first) else [])
+        slack = min(SLACK, self.task.window_seconds / self._longest)
+        return pieces(chain([first], blocks), self.sample_rate, self._longest, slack)
 
     def _groups(self, parts: Iterable[Piece]) -> Iterator[list[Piece]]:
         group: list[Piece] = []

@@ -8,7 +8,6 @@ import torch
 
 from legato.api.samples import as_samples
 from legato.decoding.greedy import collapse
-from legato.decoding.words import Emission
 from legato.errors import LegatoError
 from legato.models.ctc import CtcTask
 from legato.models.recognition import RecognitionTask
@@ -35,19 +34,18 @@ class Stream:
         self._task, self._carry = task, Carry()
         native = sample_rate == task.sample_rate
         self._resampler = None if native else soxr.ResampleStream(sample_rate, task.sample_rate, 1)
-        self._frame, self._token = 0, BLANK  # the next frame, and the best token of the one before
+        self._token = BLANK  # of the latest frame; it may go on into the next chunk
         self._spoken = self._space = False
 
     def feed(self, samples: np.ndarray | torch.Tensor) -> str:
         """The text that these mono samples add. It never takes back a letter."""
-        return self._text(self.emissions(as_samples(samples)))
+        return self._text(self._tokens(as_samples(samples)))
 
     def finish(self) -> str:
         """The rest of the text. It ends the stream."""
-        return self._text(self.emissions(np.zeros(0, np.float32), last=True))
+        return self._text(self._tokens(np.zeros(0, np.float32), last=True))
 
-    def emissions(self, samples: np.ndarray, last: bool = False) -> Iterator[Emission]:
-        """A token that goes on into the next chunk is given once, with its frames so far."""
+    def _tokens(self, samples: np.ndarray, last: bool = False) -> Iterator[int]:
         if self._carry.last:
             raise LegatoError("This stream is finished. Start another with `model.stream()`.")
         if self._resampler is not None:
@@ -56,9 +54,8 @@ class Stream:
         for start in range(0, len(samples) or 1, size):
             self._carry.last = last and start + size >= len(samples)
             path = [self._token, *self._path(samples[start : start + size])]
-            offset = self._frame - 1
-            yield from (Emission(token, offset + a, offset + b) for token, a, b in collapse(path) if a)
-            self._frame, self._token = offset + len(path), path[-1]
+            yield from (one.token for one in collapse(path) if one.first)
+            self._token = path[-1]
 
     @torch.no_grad()
     def _path(self, samples: np.ndarray) -> list[int]:
@@ -67,10 +64,10 @@ class Stream:
         encoded = task.encode_chunk(task.features.stream(audio, self._carry), self._carry)
         return list(task.logits(encoded)[0].argmax(1).tolist())
 
-    def _text(self, emissions: Iterator[Emission]) -> str:
+    def _text(self, tokens: Iterator[int]) -> str:
         """A space is held back until a letter follows it."""
         letters = []
-        for letter in "".join(self._task.tokenizer.written[one.token] for one in emissions):
+        for letter in "".join(self._task.tokenizer.written[token] for token in tokens):
             if not letter.isspace():
                 letters.append(" " * (self._space and self._spoken) + letter)
                 self._spoken = True

@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from legato.ops.dropout import dropout
+from legato.ops.features import full_precision
 
 
 def attend(
@@ -13,9 +14,10 @@ def attend(
     query, key, value = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in (query, key, value))
     bias = None if bias is None else bias[:, None, None].to(query.dtype)
     if rate and query.device.type == "cpu" and not causal:  # the CPU's fused kernel has no dropout
-        scores = (query * query.shape[3] ** -0.5) @ key.mT
-        scores = scores if bias is None else scores.add_(bias)
-        mixed = dropout(scores.softmax(3, dtype=scores.dtype), rate) @ value
+        with full_precision(query):  # pretrained scores run into the hundreds
+            scores = (query.float() * query.shape[3] ** -0.5) @ key.float().mT
+        weights = (scores if bias is None else scores.add_(bias)).softmax(3).to(value.dtype)
+        mixed = dropout(weights, rate) @ value
     else:
         mixed = functional.scaled_dot_product_attention(query, key, value, bias, rate, causal)
     return mixed.transpose(1, 2).flatten(2)

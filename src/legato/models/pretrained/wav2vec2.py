@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
@@ -118,8 +119,7 @@ class Wav2Vec2(PretrainedTask, CtcTask):
             hidden = self._masked(hidden, frames, keys)
         real = valid(frames.clamp(min=1), hidden.shape[1])
         hidden = hidden * real[..., None]
-        positions = over_time(hidden, encoder.pos_conv_embed.conv)[:, : hidden.shape[1]]
-        hidden = hidden.float() + encoder.pos_conv_embed.activation(positions)
+        hidden = _with_positions(encoder.pos_conv_embed, hidden.float())
         hidden = dropout(hidden if stable else encoder.layer_norm(hidden), self.rate("hidden_dropout"))
         layer = self._norm_first if stable else self._norm_last
         hidden = self.through(encoder.layers, layer, "layerdrop", hidden, real.float().log())
@@ -189,6 +189,12 @@ class Wav2Vec2(PretrainedTask, CtcTask):
         return float(
             4 * count * frames * (front + layers if self._freeze == "nothing" else max(front, layers))
         )
+
+
+def _with_positions(layer: Any, hidden: Tensor) -> Tensor:
+    # On a CPU, oneDNN's bf16 kernel for so long a grouped convolution returns garbage, and is no faster.
+    with nullcontext() if hidden.is_cuda else full_precision(hidden):
+        return hidden + layer.activation(over_time(hidden, layer.conv)[:, : hidden.shape[1]])
 
 
 def _normed_over_time(layer: Any, patches: Tensor, counts: Tensor) -> Tensor:

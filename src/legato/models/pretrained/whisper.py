@@ -38,7 +38,6 @@ class WhisperSettings(PretrainedSettings):
     language: str | None = Field("en", description="its code; null keeps the checkpoint's, as for the task")
     task: Literal["transcribe", "translate"] | None = "transcribe"
     window: Literal["standard", "real"] = Field("standard", description="what training computes on")
-    silence: int = Field(16, ge=0, description="frames that stand in for the rest of a `real` window")
     masks: MaskSettings = NO_MASKS
 
     @field_validator("language", mode="before")
@@ -103,14 +102,13 @@ class Whisper(PretrainedTask):
             encoded, frames = map(torch.cat, zip(*parts, strict=True))
             return encoded, frames
         encoder, frames = self.network.model.encoder, self._frames(lengths)
-        longest = min(self._positions, round_length(audio.shape[1] // self._hop + SPILL + 2))
+        longest = min(self._positions, round_length(audio.shape[1] // self._hop + SPILL + 1))
         hidden = self.features(audio, 2 * (longest if self._cuts else self._positions))
         if keys is not None:
             hidden = spec_augment(hidden, 2 * frames, keys, self.settings.masks)
         for convolution in encoder.conv1, encoder.conv2:
             hidden = functional.gelu(over_time(hidden, convolution))
-        positions = encoder.embed_positions.weight
-        hidden = self._with_stand_ins(hidden, frames) if self._cuts else hidden + positions
+        hidden = hidden + encoder.embed_positions.weight[: hidden.shape[1]]
         hidden = dropout(hidden, self.rate("dropout"))
         bias = self._bias(frames, hidden.shape[1])
         hidden = self.through(encoder.layers, self._encoder_layer, "encoder_layerdrop", hidden, bias)
@@ -123,23 +121,9 @@ class Whisper(PretrainedTask):
     def _frames(self, lengths: Tensor) -> Tensor:
         return (lengths // self._hop + SPILL).clamp(max=self._positions)
 
-    def _with_stand_ins(self, hidden: Tensor, frames: Tensor) -> Tensor:
-        """Silent frames differ only by their position, so a few at even distances represent them all."""
-        positions, count = self.network.model.encoder.embed_positions.weight, self.settings.silence
-        rows, last = torch.arange(len(hidden), device=hidden.device), self._positions - 1
-        silence = hidden[rows, frames.clamp(max=last)][:, None]
-        shares = (torch.arange(count, device=hidden.device) + 0.5) / max(1, count)
-        places = frames[:, None] + shares * (self._positions - frames[:, None])
-        stand_ins = silence + positions[places.long().clamp(max=last)]
-        return torch.cat([hidden + positions[: hidden.shape[1]], stand_ins], 1)
-
     def _bias(self, frames: Tensor, length: int) -> Tensor | None:
-        """Attention ignores a batch's padding, and weighs each stand-in by the frames that it stands for."""
-        if not self._cuts:
-            return None
-        count = self.settings.silence
-        each = ((self._positions - frames) / max(1, count))[:, None].expand(-1, count)
-        return torch.cat([valid(frames, length - count), each], 1).log()
+        """On real frames, attention ignores the batch's padding."""
+        return valid(frames, length).float().log() if self._cuts else None
 
     def _encoder_layer(self, layer: Any, hidden: Tensor, bias: Tensor | None) -> Tensor:
         normed = layer.self_attn_layer_norm(hidden)
@@ -212,8 +196,8 @@ class Whisper(PretrainedTask):
         return Heard(self.tokenizer.decode(tokens), words)
 
     def _length(self, seconds: float, window: str) -> float:
-        real = seconds / self.frame_seconds + SPILL + self.settings.silence
-        return min(real, self._positions + self.settings.silence) if window == "real" else self._positions
+        real = seconds / self.frame_seconds + SPILL
+        return float(min(real, self._positions) if window == "real" else self._positions)
 
     def _products(self, frames: float, tokens: float) -> float:
         """Multiplications of one clip in a forward and a backward pass."""
@@ -245,6 +229,6 @@ class Whisper(PretrainedTask):
         if self.settings.window == "standard" and standard > WORTH_SAYING * real:
             log.info(
                 f"Whisper pads these clips of {clip:.1f} s to {self.window_seconds:g} s. With "
-                f"model.window=real it would train about {standard / real:.1f} times as fast, but on less of "
+                f"model.window=real it would train about {standard / real:.1f} times as fast, but never see "
                 "the silence that it meets in use. docs/recognisers.md says what that costs."
             )
