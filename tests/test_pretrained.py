@@ -124,7 +124,7 @@ def through_transformers(recipe, folder, audio):
         ("whisper", "whisper", {"model.window": "real", "model.language": "de"}),
         ("whisper", "whisper", {"model.freeze": "encoder", "model.lora.rank": 2}),
         ("wav2vec2", "wav2vec2", {"model.lora.rank": 2, "model.checkpointing": True}),
-        ("wav2vec2", "stable", {"model.layers": 1}),
+        ("wav2vec2", "stable", {"model.layers": [1]}),
         ("wav2vec2", "headless", {"model.freeze": "encoder"}),
     ],
 )

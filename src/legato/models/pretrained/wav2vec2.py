@@ -31,7 +31,7 @@ class Wav2Vec2Settings(PretrainedSettings):
     family: Literal["wav2vec2"] = "wav2vec2"
     freeze: Literal["nothing", "convolutions", "encoder"] = "convolutions"
     lowercase: bool = True
-    layers: int | None = Field(None, ge=1, description="keep only so many, from the bottom")
+    layers: tuple[int, ...] | None = Field(None, min_length=1, description="keep only these, from 0")
     dropout: float | None = Field(None, ge=0, lt=1, description="null keeps the checkpoint's, as below")
     layer_drop: float | None = Field(None, ge=0, lt=1)
     mask_share: float | None = Field(None, ge=0, lt=1, description="of a clip's frames")
@@ -52,17 +52,20 @@ class Wav2Vec2Settings(PretrainedSettings):
         old = empty_alphabet() if headless else read_alphabet(source, *_output_of(network.config))
         alphabet = old if texts is None else old.extended(texts, self.lowercase)
         _fit_output(network, alphabet, 0 if headless else old.size)
-        origin = Origin(fresh, unused + self._shorten(network), alphabet.symbols[old.size :])
+        origin = Origin(fresh, unused + self._shorten(network, source), alphabet.symbols[old.size :])
         return Wav2Vec2(self, alphabet, network, hub.fetch("AutoFeatureExtractor", source), origin)
 
-    def _shorten(self, network: Any) -> list[str]:
-        layers = network.wav2vec2.encoder.layers
-        if (kept := self.layers or len(layers)) > len(layers):
-            raise LegatoError(f"model.layers is {kept}, and the checkpoint has {len(layers)}.")
-        dropped = [f"wav2vec2.encoder.layers.{number}" for number in range(kept, len(layers))]
-        del layers[kept:]
-        network.config.num_hidden_layers = kept
-        return dropped
+    def _shorten(self, network: Any, source: str) -> list[str]:
+        encoder = network.wav2vec2.encoder
+        numbers = range(len(encoder.layers))
+        if self.layers is None or len(set(self.layers)) == len(numbers):  # as in the folder of such a run
+            return []
+        kept = sorted(set(self.layers))
+        if kept[0] < 0 or kept[-1] not in numbers:
+            raise LegatoError(f"model.layers is {kept}, and {source} has layers 0 to {numbers[-1]}.")
+        encoder.layers = nn.ModuleList(encoder.layers[number] for number in kept)
+        network.config.num_hidden_layers = len(kept)
+        return [f"its layer {number}" for number in numbers if number not in kept]
 
 
 def _output_of(config: Any) -> tuple[int, int]:
