@@ -2,16 +2,15 @@
 
 import argparse
 import json
-import math
 import os
 import re
 import statistics
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.common import announce, print_table, scratch
+from benchmarks.faults import idle
 from benchmarks.faults.__main__ import CASES
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -30,11 +29,11 @@ def command(name: str, fixed: bool = False) -> list[str]:
     return [sys.executable, *launcher * (ranks > 1), "-m", "benchmarks.faults", name, *["--fixed"] * fixed]
 
 
-def run(name: str, fixed: bool, out: Path | None, **variables: str) -> float | None:
+def run(name: str, fixed: bool, out: Path | None) -> float | None:
     """The seconds for a step, by the script's own clock. With `out`, under the doctor."""
     limit = ["--seconds", str(HANG_SECONDS)] if CASES[name].kind == "hang" and not fixed else []
     doctor = [sys.executable, "-m", "legato", "doctor", "--out", str(out), *limit, "--"] if out else []
-    environment = os.environ | ONE_THREAD | ({} if fixed else CASES[name].environment) | variables
+    environment = os.environ | ONE_THREAD | ({} if fixed else CASES[name].environment)
     done = subprocess.run(
         [*doctor, *command(name, fixed)], env=environment, capture_output=True, text=True, check=False
     )
@@ -76,28 +75,23 @@ def diagnose(names: list[str], folder: Path) -> None:
 
 
 def overhead(folder: Path, rounds: int) -> None:
-    """The machine drifts by more than the probe costs, so both run at once, on a core each, and swap."""
+    """Wall time drifts by far more than the probe costs, so its CPU time is counted instead."""
 
-    def pinned(core: int, out: Path | None) -> float:
-        os.sched_setaffinity(0, {core})  # this thread's, which its children inherit
-        return run("fixed_window", False, out, FAULT_STEPS="200") or math.nan
+    def cpu_per_step(*doctor: str) -> float:
+        script = [sys.executable, "-m", "benchmarks.faults.idle"]
+        return float(subprocess.check_output([*doctor, *script], stderr=subprocess.DEVNULL))
 
-    cores, pairs = sorted(os.sched_getaffinity(0))[:2], []
-    for number in range(rounds):
-        with ThreadPoolExecutor(2) as pool:
-            bare, watched = pool.map(pinned, cores[:: (-1) ** number], (None, folder / "overhead"))
-        pairs.append((bare, watched / bare - 1))
-    bare, extra = zip(*pairs, strict=True)
-    spread = f"{min(extra):+.1%} to {max(extra):+.1%}"
-    row = [f"{1000 * statistics.median(bare):.0f}", f"{statistics.median(extra):+.1%}", spread]
-    print_table(["Step, ms", "Median overhead", "Range"], [row])
+    doctor = sys.executable, "-m", "legato", "doctor", "--out", str(folder / "overhead"), "--"
+    extra = [cpu_per_step(*doctor) - cpu_per_step() for _ in range(rounds)]
+    figures = statistics.median(extra), min(extra), max(extra)
+    print_table(["Overhead", "Least", "Most"], [[f"{seconds / idle.STEP:.1%}" for seconds in figures]])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="*", help="scripts or kinds; by default all, and the overhead")
     parser.add_argument("--keep", type=Path, help="a folder for the reports")
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     announce("The doctor on planted faults", "torch")
     with scratch() as folder:

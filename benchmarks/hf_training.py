@@ -108,7 +108,8 @@ def train_peer(job: Job, at_once: int) -> Measured:
         report_to=[],
         **options,
     )
-    trainer = Counting(model, arguments, collate, rows, callbacks=[Clock()])
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(NAMES[job.recipe])  # it names the input
+    trainer = Counting(model, arguments, collate, rows, processing_class=extractor, callbacks=[Clock()])
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     (start, before), (end, after) = marks[WARM_UP - 1], marks[-1]

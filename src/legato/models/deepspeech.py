@@ -9,6 +9,7 @@ from torch.nn import functional
 from legato.models.ctc import CtcTask
 from legato.models.recognition import classifier
 from legato.models.scratch import ScratchSettings, StreamingTask
+from legato.ops.autocast import full_precision_on_cpu
 from legato.ops.dropout import dropout
 from legato.ops.padding import with_round_length
 from legato.ops.windows import Carry, Lengths, Window
@@ -49,8 +50,10 @@ class DeepSpeech(StreamingTask, CtcTask):
 
     def encode(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
         """The LSTM runs forwards, so it meets padding only after the clip, and needs no packing."""
-        features = with_round_length(features) if self.training else features
-        return self._dense(self.after, self.lstm(self._lower(features, None))[0]), frames
+        hidden = self._lower(with_round_length(features) if self.training else features, None)
+        with full_precision_on_cpu(hidden):  # there its backward pass is slower in bf16
+            hidden = self.lstm(hidden.to(self.output.weight.dtype))[0]
+        return self._dense(self.after, hidden), frames
 
     def encode_chunk(self, features: Tensor, carry: Carry) -> Tensor:
         hidden = self._lower(features, carry)

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.nn import functional
 
+from legato.ops.autocast import full_precision
 from legato.ops.dropout import dropout
-from legato.ops.features import full_precision
 
 
 def attend(

@@ -1,7 +1,6 @@
 """Log-mel and MFCC features of a padded batch. A clip's features never depend on its padding."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from legato.ops.autocast import full_precision
 from legato.ops.norms import normalise, normalise_locally
 from legato.ops.padding import valid
 from legato.ops.windows import Carry, Lengths, Window
@@ -127,12 +127,6 @@ class Features(nn.Module):
             features = features @ self.cosines
         local = self.settings.normalise == "local"
         return normalise_locally(features, self._recent, carry) if local else features
-
-
-def full_precision(values: Tensor) -> AbstractContextManager[Any]:
-    """Switches autocast off: sixteen bits cannot hold the range of a spectrum, for one."""
-    device = "cuda" if values.is_cuda else "cpu"
-    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def _triangles(rate: int, fft: int, corners: np.ndarray) -> np.ndarray:

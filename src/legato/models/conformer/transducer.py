@@ -13,8 +13,8 @@ from legato.decoding.transducer_beam import transducer_beam
 from legato.decoding.words import Heard
 from legato.models.conformer.base import Conformer, ConformerSettings
 from legato.models.recognition import Decoder, classifier
+from legato.ops.autocast import full_precision
 from legato.ops.dropout import dropout
-from legato.ops.features import full_precision
 from legato.ops.transducer import transducer_loss
 from legato.settings import Settings
 from legato.task import Batch

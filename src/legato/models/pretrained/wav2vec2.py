@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
@@ -16,9 +15,9 @@ from legato.models.pretrained import hub
 from legato.models.pretrained.base import Origin, PretrainedSettings, PretrainedTask
 from legato.models.pretrained.wav2vec2_text import Alphabet, empty_alphabet, read_alphabet
 from legato.ops.augment import fixed_spans
+from legato.ops.autocast import full_precision, full_precision_on_cpu
 from legato.ops.convolution import over_time
 from legato.ops.dropout import add_dropped, dropout
-from legato.ops.features import full_precision
 from legato.ops.norms import normalise
 from legato.ops.padding import round_length, valid
 from legato.ops.windows import Lengths, Window
@@ -65,7 +64,7 @@ class Wav2Vec2Settings(PretrainedSettings):
             raise LegatoError(f"model.layers is {kept}, and {source} has layers 0 to {numbers[-1]}.")
         encoder.layers = nn.ModuleList(encoder.layers[number] for number in kept)
         network.config.num_hidden_layers = len(kept)
-        return [f"its layer {number}" for number in numbers if number not in kept]
+        return [f"its layers {[number for number in numbers if number not in kept]}"]
 
 
 def _output_of(config: Any) -> tuple[int, int]:
@@ -196,7 +195,7 @@ class Wav2Vec2(PretrainedTask, CtcTask):
 
 def _with_positions(layer: Any, hidden: Tensor) -> Tensor:
     # On a CPU, oneDNN's bf16 kernel for so long a grouped convolution returns garbage, and is no faster.
-    with nullcontext() if hidden.is_cuda else full_precision(hidden):
+    with full_precision_on_cpu(hidden):
         return hidden + layer.activation(over_time(hidden, layer.conv)[:, : hidden.shape[1]])
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from legato.ops.features import SILENCE, full_precision
+from legato.ops.autocast import full_precision
+from legato.ops.features import SILENCE
 
 RANGE = 8.0  # decades below a clip's loudest bin
 

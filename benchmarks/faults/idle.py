@@ -1,0 +1,22 @@
+"""Steps that compute next to nothing and then sleep. It prints the CPU seconds of one, over all threads."""
+
+import time
+
+import torch
+
+from benchmarks.faults.kit import Clips, epochs, loader_of
+
+STEP, WARM_UP, STEPS = 0.05, 30, 200
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    frames = torch.randn(200, 40)
+    model, batches = torch.nn.Linear(40, 1), epochs(loader_of(Clips(load=lambda _: frames)))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    for step in range(WARM_UP + STEPS):
+        if step == WARM_UP:
+            started = time.process_time()
+        model(next(batches)[0]).mean().backward()
+        optimizer.step()
+        time.sleep(STEP)
+    print((time.process_time() - started) / STEPS)
