@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.faults.kit import Clips, epochs, loader_of
 
-STEP, WARM_UP, STEPS = 0.05, 30, 200
+STEP, WARM_UP, STEPS = 0.05, 100, 200
 
 if __name__ == "__main__":
     torch.set_num_threads(1)

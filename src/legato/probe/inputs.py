@@ -11,7 +11,7 @@ from torch import Tensor
 from . import tensors
 
 ALWAYS_READ = 24  # the first passes, which every rank then has in common
-BUDGET = 0.003  # of the wall time
+BUDGET = 0.001  # of the wall time
 MOST_SHAPES = 20_000
 
 

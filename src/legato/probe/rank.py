@@ -200,7 +200,8 @@ class Rank:
         for sample in slow[: max(0, MOST_SLOW * (16 + self.step.bit_length()) - self._slow)]:
             self._slow += 1
             self.write(dict(sample, step=self.step, ended=self.recorder.since_start(sample["ended"])))
-        self._describe()
+        if self.step <= 8 or self._checkups.due:
+            self._describe()
         if self.step >= ORDERS.get("steps", math.inf):
             self.close()
             seen_enough(self)
@@ -221,7 +222,7 @@ class Rank:
             "compiled": compiles(),
             "optimizer": not self.manual,
         }
-        if setting != self._described and self.step < 1000:
+        if setting != self._described:
             self._described = setting
             self.write(dict(setting, kind="setting", cuda_build=torch.version.cuda is not None))
 

@@ -20,6 +20,7 @@ import torch
 from . import guard
 
 KEPT_FRAMES, LONGEST_PATH = 10, 200  # so that a site fits in one message from a worker
+EAGER_SECONDS = 5  # a short run needs dense samples, and each costs a wake-up
 TORCH, PYTHON = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep
 LOADER = os.path.join(TORCH, "utils", "data")
 PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -99,7 +100,9 @@ def keep_sampling(take: Callable[[float, dict[int, FrameType]], bool], interval:
         # A fixed beat could lock onto the steps. The generator is its own, so the script's draws stay.
         jitter = random.Random(0)
         started = last = time.perf_counter()
-        while not ended.wait(interval * (1 if last - started < 30 else 3) * jitter.uniform(0.5, 1.5)):
+        while not ended.wait(
+            interval * (1 if last - started < EAGER_SECONDS else 4) * jitter.uniform(0.5, 1.5)
+        ):
             before, last = last, time.perf_counter()
             if not guard.guarded(take, last - before, sys._current_frames()):
                 return
