@@ -20,9 +20,10 @@ from legato.api import budget
 SETTINGS = {"train.steps": 8, "batch.seconds": 12, "precision": "fp32", "checkpoint.every": 3, "log.every": 1}
 KILLED = f"""
 import os, sys, legato, toys
+from importlib import import_module
 from legato.training import checkpoints
 store, out, name, calls = sys.argv[1:]
-owner = checkpoints if hasattr(checkpoints, name) else checkpoints.Checkpoints
+owner = checkpoints if hasattr(checkpoints, name) else import_module("legato.api.train")
 real, seen = getattr(owner, name), []
 def dying(*given):
     seen.append(1)
@@ -44,7 +45,7 @@ def assert_like(run, whole, tolerance=0):
     assert ours == pytest.approx(theirs, rel=tolerance, abs=0)
 
 
-@pytest.mark.parametrize(("name", "calls"), [("save_file", 4), ("_publish", 3), ("remove", 1)])
+@pytest.mark.parametrize(("name", "calls"), [("save_file", 4), ("publish", 3), ("remove", 1)])
 def test_kill_9_during_a_save_loses_nothing(store, whole, tmp_path, name, calls):
     command = [sys.executable, "-c", KILLED, store.path, tmp_path, name, str(calls)]
     assert subprocess.run(command, cwd=Path(__file__).parent, check=False).returncode == -9
