@@ -1,5 +1,5 @@
 import numpy as np
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from synthetic import RATE, tone
 
@@ -13,6 +13,7 @@ def hiss(seconds):
 @given(
     st.lists(st.tuples(st.floats(0.1, 1.5), st.floats(0.1, 9)), min_size=4, max_size=25), st.integers(1, 30)
 )
+@example([(1.5, 0.25), (1.0, 1.0), (1.0, 1.0), (1.0, 1.0)], 1)
 def test_no_word_is_cut_or_lost_and_no_piece_is_too_long(timings, blocks):
     audio = np.concatenate(
         [*(part for word, pause in timings for part in (tone(700, word), hiss(pause))), hiss(3)]

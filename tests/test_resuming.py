@@ -107,11 +107,11 @@ def test_the_best_checkpoint_outlives_newer_ones_and_is_the_model(store, held_ou
 
 
 def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_resumes(store, tmp_path):
-    def save_file(tensors, path, original=checkpoints.save_file):
+    def save_file(tensors, path, metadata, original=checkpoints.save_file):
         if "step-00000008" in str(path):
             path.write_bytes(b"half")
             raise OSError(errno.ENOSPC, "No space left on device")
-        original(tensors, path)
+        original(tensors, path, metadata)
 
     legato.train(CTC, store, out=tmp_path / "whole", settings=SETTINGS)
     with pytest.MonkeyPatch.context() as patch:

@@ -72,7 +72,10 @@ def _divide(levels: np.ndarray, start: int, stop: int, limit: int) -> Iterator[S
 
 def _range(levels: np.ndarray) -> tuple[float, float]:
     sounding = levels[levels > ZERO_DB]
-    return (float(np.quantile(sounding, 0.1)), float(sounding.max())) if len(sounding) else (0.0, 0.0)
+    if not len(sounding):
+        return 0.0, 0.0
+    usual, lowest, peak = np.quantile(sounding, [0.1, 0.01, 1]).tolist()
+    return usual if peak - usual >= STEADY_DB else lowest, peak  # a held note may fill nine tenths
 
 
 def _speech(levels: np.ndarray) -> np.ndarray:
