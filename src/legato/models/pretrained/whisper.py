@@ -229,6 +229,6 @@ class Whisper(PretrainedTask):
         if self.settings.window == "standard" and standard > WORTH_SAYING * real:
             log.info(
                 f"Whisper pads these clips of {clip:.1f} s to {self.window_seconds:g} s. With "
-                f"model.window=real it would train about {standard / real:.1f} times as fast, but never see "
-                "the silence that it meets in use. docs/recognisers.md says what that costs."
+                f"model.window=real it would train about {standard / real:.1f} times as fast, but forget "
+                "far more of other speech. docs/recognisers.md has the figures."
             )
