@@ -1,5 +1,6 @@
 """The peer: Hugging Face's Trainer with stored features, fused AdamW, and nothing logged or saved."""
 
+import argparse
 import itertools
 import statistics
 import time
@@ -23,6 +24,15 @@ class Job:
     folder: Path
     precision: str
     steps: int
+
+
+def parse_options(runs: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--speed", nargs="*", default=["bf16", "fp32"], help="precisions")
+    parser.add_argument("--learn", nargs="*", default=runs, help=f"of {', '.join(runs)}")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--keep", type=Path, help="a folder for the runs, which are otherwise removed")
+    return parser.parse_args()
 
 
 def whisper_parts(clips):

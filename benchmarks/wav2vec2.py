@@ -1,6 +1,5 @@
 """wav2vec2-base-960h: its WER beside transformers', its speed beside the Trainer's, and a transfer to Twi."""
 
-import argparse
 from pathlib import Path
 
 import jiwer
@@ -10,7 +9,7 @@ import transformers
 import legato
 from benchmarks.commands import run_legato
 from benchmarks.common import announce, corpus, print_table, scratch
-from benchmarks.hf_training import NAMES, Job, compare
+from benchmarks.hf_training import NAMES, Job, compare, parse_options
 from legato.progress import clock
 
 NAME = NAMES["wav2vec2"]
@@ -48,12 +47,7 @@ def transfer(folder: Path, run: Path, recipe: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--speed", nargs="*", default=["bf16", "fp32"], help="precisions")
-    parser.add_argument("--learn", nargs="*", default=["wav2vec2", "wav2vec2-tiny"], help="recipes")
-    parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--keep", type=Path, help="a folder for the runs, which are otherwise removed")
-    options = parser.parse_args()
+    options = parse_options(["wav2vec2", "wav2vec2-tiny"])
     announce("wav2vec2-base-960h", "torch", "transformers")
     transformers.logging.set_verbosity_error()
     with scratch() as folder:

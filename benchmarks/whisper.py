@@ -1,6 +1,5 @@
 """Whisper-tiny on AN4: speed against Hugging Face's Trainer, what it learns, and what it forgets."""
 
-import argparse
 from pathlib import Path
 
 import jiwer
@@ -9,7 +8,7 @@ import transformers
 import legato
 from benchmarks.commands import run_legato
 from benchmarks.common import announce, corpus, print_table, scratch
-from benchmarks.hf_training import NAMES, Job, compare
+from benchmarks.hf_training import NAMES, Job, compare, parse_options
 from legato.progress import clock
 from legato.text.scripts import plain
 
@@ -43,12 +42,7 @@ def learning(modes: list[str], folder: Path, runs: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--speed", nargs="*", default=["bf16", "fp32"], help="precisions")
-    parser.add_argument("--learn", nargs="*", default=list(MODES), help="runs")
-    parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--keep", type=Path, help="a folder for the runs, which are otherwise removed")
-    options = parser.parse_args()
+    options = parse_options(list(MODES))
     announce("Whisper-tiny on AN4", "torch", "transformers")
     transformers.logging.set_verbosity_error()
     with scratch() as folder:
