@@ -6,7 +6,8 @@ from synthetic import SMALL
 
 import legato
 from legato.decoding.greedy import MOST_PER_FRAME, greedy_ctc, greedy_transducer
-from legato.models.conformer.encoder import RelativeAttention, _sinusoids
+from legato.models.conformer.encoder import RelativeAttention
+from legato.ops.relative import attend_by_distance, sinusoids
 from legato.recipes.loading import load_recipe
 from legato.text.tokenizers import Characters
 
@@ -60,7 +61,9 @@ def test_relative_attention_equals_its_formula():
         distance = layer.distance(torch.cat([angles.sin(), angles.cos()], 1)).view(frames, 2, size)
         scores = ((query[i] + u) * key + (query[i] + v) * distance).sum(2) / size**0.5
         rows.append((scores.softmax(0)[..., None] * value).sum(0).flatten())
-    ours = layer(hidden, _sinusoids(frames, width, hidden.device), torch.zeros(1, 1, frames))
+    ours = layer(
+        hidden, sinusoids(frames, width, hidden.device), attend_by_distance, torch.zeros(1, 1, frames)
+    )
     torch.testing.assert_close(ours[0], layer.output(torch.stack(rows)))
 
 

@@ -1,6 +1,7 @@
 """What can be known of the GPU path without a GPU."""
 
 from contextlib import closing
+from importlib import import_module
 from types import SimpleNamespace
 
 import pynvml
@@ -16,6 +17,7 @@ from legato.api.budget import agreed
 from legato.api.run_folder import Choices
 from legato.distributed.devices import device_for
 from legato.distributed.world import World
+from legato.ops.gate import forcing
 from legato.recipes.loading import load_recipe
 from legato.text.tokenizers import Characters
 from legato.trace.recorder import Recorder
@@ -36,8 +38,29 @@ class Shims(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def conformer(head):
-    return load_recipe(f"conformer-{head}-tiny", SMALL).model.build(Characters(" adefimor"))
+def scratch(name, settings=None):
+    return lambda _: load_recipe(name, settings).model.build(Characters(" adefimor"))
+
+
+def pretrained(name, write, settings=None):
+    def make(folder):
+        source = str(getattr(import_module("checkpoints"), write)(folder / "checkpoint"))
+        task = load_recipe(name, settings).model.open(source, ["do re mi fa"])
+        task.prepare()
+        return task
+
+    return make
+
+
+FAMILIES = {
+    "conformer-ctc": scratch("conformer-ctc-tiny", SMALL),
+    "conformer-transducer": scratch("conformer-transducer-tiny", SMALL),
+    "conformer-pruned": scratch("conformer-transducer-tiny", SMALL | {"model.band": 3}),
+    "deepspeech": scratch("deepspeech-tiny"),
+    "streaming-convnet": scratch("streaming-convnet-tiny"),
+    "whisper": pretrained("whisper", "write_whisper"),
+    "wav2vec2": pretrained("wav2vec2", "write_wav2vec2", {"model.layer_drop": 0, "model.dropout": 0}),
+}
 
 
 def step_on_meta(task, store, folder, optimizer="adamw", precision="fp32"):
@@ -46,27 +69,22 @@ def step_on_meta(task, store, folder, optimizer="adamw", precision="fp32"):
     update, settings = next(feed.updates()), OptimizerSettings(name=optimizer)
     terms = list(task.counts(update.sizes))
     updater = Updater(task.to(META), terms, settings, Precision(precision, META), World(META), seed=0)
-    with Shims(), closing(Recorder(folder / "trace.jsonl", 0)) as recorder:
+    with forcing(True), Shims(), closing(Recorder(folder / "trace.jsonl", 0)) as recorder:
         return updater(update, 1.0, recorder)
 
 
 @pytest.mark.parametrize(
     ("make", "optimizer", "precision"),
     [
-        (lambda: conformer("transducer"), "adamw", "fp32"),
-        (lambda: conformer("ctc"), "muon", "fp32"),
-        (lambda: load_recipe("deepspeech-tiny").model.build(Characters(" adefimor")), "adam", "fp32"),
-        (lambda: load_recipe("streaming-convnet-tiny").model.build(Characters(" adefimor")), "sgd", "fp32"),
-        (TwoTerms, "radam", "fp16"),
-        (Troubled, "sgd", "bf16"),
-        (Gan, "adam", "fp32"),
+        *((make, "adamw", "fp32") for make in FAMILIES.values()),
+        (FAMILIES["conformer-ctc"], "muon", "fp32"),
+        (lambda _: TwoTerms(), "radam", "fp16"),
+        (lambda _: Troubled(), "sgd", "bf16"),
+        (lambda _: Gan(), "adam", "fp32"),
     ],
 )
-def test_a_step_on_the_meta_device_reads_nothing_back(
-    store, tmp_path, monkeypatch, make, optimizer, precision
-):
-    monkeypatch.setattr("torch.nn.functional.ctc_loss", lambda scores, *_: scores.sum((0, 2)))  # it does read
-    pending = step_on_meta(make(), store, tmp_path, optimizer, precision)
+def test_a_step_on_the_meta_device_reads_nothing_back(store, tmp_path, make, optimizer, precision):
+    pending = step_on_meta(make(tmp_path), store, tmp_path, optimizer, precision)
     with pytest.raises(NotImplementedError, match="meta"):
         pending.read()  # the outcome is the first thing that needs a value
 

@@ -198,8 +198,7 @@ def test_wav2vec2_exports_to_onnx(sources, store, tmp_path):
 
 
 @pytest.mark.parametrize(("recipe", "settings"), [("whisper", {"window": "real"}), ("wav2vec2", {})])
-def test_a_step_reads_nothing_back(sources, store, tmp_path, monkeypatch, recipe, settings):
-    monkeypatch.setattr("torch.nn.functional.ctc_loss", lambda scores, *_: scores.sum((0, 2)))
+def test_a_step_reads_nothing_back(sources, store, tmp_path, recipe, settings):
     pending = step_on_meta(opened(recipe, sources[recipe], **settings).train(), store, tmp_path)
     with pytest.raises(NotImplementedError, match="meta"):
         pending.read()

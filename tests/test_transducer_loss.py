@@ -64,7 +64,7 @@ def test_loss_and_gradients_equal_a_sum_over_all_alignments(lengths, blank, acti
 
 @pytest.mark.parametrize("tile", [2**20, 500])
 def test_loss_and_gradients_equal_torchaudio(tile, monkeypatch):
-    monkeypatch.setattr("legato.ops.transducer.CPU_TILE", tile)
+    monkeypatch.setattr("legato.ops.joint.CPU_TILE", tile)
     recorded = load_file(Path(__file__).parent / "data" / "torchaudio_transducer.safetensors")
     inputs = {name: recorded[name].requires_grad_() for name in ("encoded", "predicted", "weight", "bias")}
     losses = transducer_loss(

@@ -44,6 +44,9 @@ class Batch:
     keys: Tensor  # (clips,) int64 seeds that depend only on the run's seed, the epoch and the clip
     columns: Mapping[str, Padded] = field(default_factory=dict)
     phase: str = "main"
+    rows: int = (
+        0  # if the plan rounded the shape up, its number of clips; the tensors have only the real ones
+    )
 
     def __len__(self) -> int:
         return len(self.clips)

@@ -24,6 +24,7 @@ FREE_KEYS = (
     "valid.",
     "batch.memory_gb",
     "check.most_lost",
+    "speed.",
     "sync.",
     "augment.noise.source",
     "augment.rooms.source",

@@ -19,7 +19,7 @@ from legato.api.summary import announce, summarise
 from legato.batching.feed import Feed
 from legato.corpus.source import PathLike
 from legato.distributed import link
-from legato.distributed.devices import cuda_clock, share_of_cores
+from legato.distributed.devices import cuda_clock, let_segments_grow, share_of_cores
 from legato.distributed.launch import launch
 from legato.distributed.world import World
 from legato.doctor.meter import Meter
@@ -29,6 +29,7 @@ from legato.doctor.traces import read_run
 from legato.errors import LegatoError
 from legato.files import fingerprint, full_disk, remove_partial, write_json
 from legato.machine import bound_kernel_cache, keep_freed_memory
+from legato.ops import hot
 from legato.progress import Bar, log
 from legato.recipes.files import PATH_KEYS, flatten
 from legato.recipes.loading import load_recipe
@@ -36,6 +37,7 @@ from legato.store.packing import Source
 from legato.task import Task
 from legato.trace.events import rank_file
 from legato.trace.recorder import Recorder
+from legato.training.acceleration import USUAL_SHAPES, Accelerator
 from legato.training.checkpoints import WEIGHTS, Checkpoints, checkpoint_path, load_weights
 from legato.training.history import History
 from legato.training.local import LocalUpdater
@@ -88,6 +90,7 @@ def train(
 
 def _train_rank(request: Request, world: World) -> dict[str, Any]:
     keep_freed_memory()
+    let_segments_grow(world.device)
     with ExitStack() as held:
         held.enter_context(share_of_cores(world.sharers))
         if world.watchdog is not None:  # a start may be slower than any step
@@ -166,7 +169,11 @@ def _loop(
     setup: Setup, world: World, steps: range, updater: Updater, checkpoints: Checkpoints, history: History
 ) -> None:
     recipe, task, plan, path = setup.recipe, setup.task, setup.plan, setup.folder.path
-    supply = _supply(setup, world, history)
+    speed, graphs = recipe.speed, recipe.speed.uses_graphs(task, world, steps.stop)
+    supply = _supply(setup, world, history, graphs)
+    updater.accelerator = Accelerator(graphs)
+    if speed.compile is True or (speed.compile == "auto" and history.compiled):
+        updater.accelerator.start_compiling()
     scorer = None if setup.valid is None else Scorer(task, setup.valid, world, supply.fits)
     validate = recipe.valid.every or plan.steps_per_epoch
     every = Intervals(recipe.log.every, validate, recipe.checkpoint.every, recipe.valid.share)
@@ -199,11 +206,12 @@ def _loop(
                 every=every,
                 kept_best=recipe.checkpoint.best,
                 world=world,
+                may_compile=speed.compile == "auto" and hot.has(task, "block"),
             ).run()
         monitor.tick()
 
 
-def _supply(setup: Setup, world: World, history: History) -> Supply:
+def _supply(setup: Setup, world: World, history: History, graphs: bool) -> Supply:
     make_feed = partial(
         Feed,
         setup.train,
@@ -217,4 +225,5 @@ def _supply(setup: Setup, world: World, history: History) -> Supply:
     )
     lowered = history.budgets.get(setup.choices.device, math.inf)
     budget = min(world.gather(min(setup.choices.memory_bytes, lowered)))
-    return Supply(setup.task, setup.plan, world.ranks, make_feed, budget)
+    shapes = setup.recipe.speed.shapes or (USUAL_SHAPES if graphs else None)
+    return Supply(setup.task, setup.plan, world.ranks, make_feed, budget, shapes, graphs)

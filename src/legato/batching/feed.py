@@ -1,5 +1,6 @@
 """Brings a plan's batches to the device before they are needed. The host only copies bytes."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +13,11 @@ from typing import TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from legato.batching.noise import Surroundings, surround
 from legato.batching.plan import MicroBatch, Plan
+from legato.batching.shapes import Shapes
 from legato.batching.speed import change_speed, lengths_at_speed
 from legato.batching.split import Fits, Time
 from legato.errors import LegatoError
@@ -76,9 +79,9 @@ def derive_columns(clips: Store | Mix, columns: Mapping[str, Column]) -> dict[st
 class Feed:
     """An iterable of one rank's batches over `steps`, by default the first epoch.
 
-    `time` and `fits` go to `Plan.split`. A thread reads `ahead` updates in advance; there are no worker
-    processes, and a feed has no state beyond `steps`, so resuming is a matter of starting later. Several
-    stores count as one, end to end. If the plan has windows, a second thread fetches the next one whole.
+    `time`, `fits` and `shapes` go to `Plan.split`. A thread reads `ahead` updates in advance; there are no
+    worker processes, and a feed has no state beyond `steps`, so resuming is a matter of starting later.
+    Several stores count as one, end to end. If the plan has windows, a second thread fetches the next whole.
     """
 
     def __init__(
@@ -95,6 +98,7 @@ class Feed:
         fits: Fits | None = None,
         ahead: int = 2,
         surroundings: Surroundings | None = None,
+        shapes: Shapes | None = None,
     ) -> None:
         self.store, self.plan, self._surroundings = Mix(store), plan, surroundings
         if len(plan.seconds) != len(self.store):
@@ -106,7 +110,7 @@ class Feed:
         if not 0 <= rank < ranks:
             raise LegatoError(f"There is no rank {rank} among {ranks}; ranks count from 0.")
         self.steps = plan.epoch(0) if steps is None else steps
-        self._rank, self._ranks, self._time, self._fits = rank, ranks, time, fits
+        self._rank, self._split = rank, partial(plan.split, ranks=ranks, time=time, fits=fits, shapes=shapes)
         self._ahead = max(1, ahead)
         self._columns = derive_columns(self.store, columns or {})
         self._device = torch.device(device)
@@ -127,7 +131,7 @@ class Feed:
     def _windows(self) -> Generator[list[Loaded], None, None]:
         """One request for all that this rank needs of a window lets the store read it in long runs."""
         for _, steps in groupby(self.steps, self.plan.window):
-            shares = {step: self.plan.split(step, self._ranks, self._time, self._fits) for step in steps}
+            shares = {step: self._split(step) for step in steps}
             mine = [planned.clips.tolist() for share in shares.values() for planned in share[self._rank]]
             clips = list(dict.fromkeys(chain.from_iterable(mine)))
             samples = dict(zip(clips, self.store.read(clips), strict=True))
@@ -139,7 +143,7 @@ class Feed:
         speeds = np.concatenate([planned.speeds for planned in everyone])
         mine = shares[self._rank]
         audio = sum(float((self.plan.seconds[planned.clips] / planned.speeds).sum()) for planned in mine)
-        padded = sum(len(planned.clips) * planned.seconds for planned in mine)
+        padded = sum(planned.shape[0] * planned.seconds for planned in mine)
         finishers = [partial(self._finish, step, self._stage(planned, samples)) for planned in mine]
         return Update(step, self._sizes(clips, speeds), round(audio, 3), round(padded, 3), finishers)
 
@@ -152,7 +156,13 @@ class Feed:
         ids, texts = self.store.strings("id", clips), self.store.strings("text", clips)
         samples, pinned = [loaded[clip] for clip in clips], self._stream is not None
         numbers = torch.from_numpy(np.stack([planned.keys, sizes.samples, *sizes.columns.values()]))
-        columns = [_pad([column[clip] for clip in clips]) for column in self._columns.values()]
+        columns = [
+            _pad(
+                [column[clip] for clip in clips],
+                least=planned.tokens * (name == "tokens" and planned.rows > 0),
+            )
+            for name, column in self._columns.items()
+        ]
         around = []
         if self._surroundings is not None:
             drawn = self._surroundings.draw(planned.keys, sizes.samples)
@@ -185,8 +195,11 @@ class Feed:
         if staged.surroundings:
             audio = surround(audio, lengths, *staged.surroundings)
         columns = dict(zip(self._columns, map(Padded, staged.columns, counts, host_counts), strict=True))
-        clips = staged.planned.clips
-        return Batch(step, clips, staged.ids, staged.texts, audio, lengths, host_lengths, keys, columns)
+        if rows := staged.planned.rows:  # a change of speed rounds its length up
+            longest = math.ceil(staged.planned.seconds * self.store.sample_rate) + 1
+            audio = functional.pad(audio, (0, max(0, longest - audio.shape[1])))
+        listed = staged.planned.clips, staged.ids, staged.texts
+        return Batch(step, *listed, audio, lengths, host_lengths, keys, columns, rows=rows)
 
 
 def _ahead(items: Iterator[T], count: int) -> Generator[T, None, None]:
@@ -201,8 +214,8 @@ def _ahead(items: Iterator[T], count: int) -> Generator[T, None, None]:
         thread.shutdown(cancel_futures=True)
 
 
-def _pad(arrays: list[np.ndarray], pinned: bool = False) -> Tensor:
-    shape = len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]
+def _pad(arrays: list[np.ndarray], pinned: bool = False, least: int = 0) -> Tensor:
+    shape = len(arrays), max(least, *map(len, arrays)), *arrays[0].shape[1:]
     padded = torch.empty(shape, dtype=torch.from_numpy(arrays[0][:0].copy()).dtype, pin_memory=pinned)
     for row, array in zip(padded.numpy(), arrays, strict=True):
         row[: len(array)], row[len(array) :] = array, 0

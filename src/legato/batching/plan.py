@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import accumulate, islice, pairwise
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from legato.batching import draws
+from legato.batching.shapes import Shapes
 from legato.batching.split import Fits, Time, order_by, split, typical_time
 from legato.errors import LegatoError
 
@@ -18,6 +19,7 @@ VERSION = 1  # stored with each run: any change to which clips form an update ne
 
 LENGTH_JITTER = 0.002  # of a clip's length; it mixes a large corpus, where many updates share one length
 PLACE_JITTER = 1.75  # in updates; it mixes a small one, where few do
+SURVEYED_STEPS, SURVEYED_SHARES = (256, 1024), 4096  # from which a set of shapes is chosen
 
 
 class _Draw(IntEnum):
@@ -33,10 +35,15 @@ class MicroBatch:
     keys: np.ndarray  # int64 seeds for each clip's other random draws
     seconds: float  # of the longest clip, at its speed
     tokens: int  # of the longest text
+    rows: int = 0  # if the shape is rounded up, its number of clips; `seconds` and `tokens` are then its too
 
     @property
     def shape(self) -> tuple[int, float, int]:
-        return len(self.clips), self.seconds, self.tokens
+        return self.rows or len(self.clips), self.seconds, self.tokens
+
+    def rounded(self, shapes: Shapes) -> "MicroBatch":
+        cover = shapes.cover(self.shape)
+        return self if cover is None else replace(self, rows=cover[0], seconds=cover[1], tokens=cover[2])
 
 
 @dataclass(frozen=True)
@@ -115,12 +122,18 @@ class Plan:
         return epoch.clips[epoch.starts[position] : epoch.stops[position]].copy()
 
     def split(
-        self, step: int, ranks: int, time: Time | None = None, fits: Fits | None = None
+        self,
+        step: int,
+        ranks: int,
+        time: Time | None = None,
+        fits: Fits | None = None,
+        shapes: Shapes | None = None,
     ) -> list[list[MicroBatch]]:
         """Each rank's micro-batches. `time` and `fits` take (count, longest seconds, most tokens).
 
         Without `fits` a rank gets one micro-batch, or none if the update has fewer clips than there are
-        ranks. A clip that does not fit even alone gets a micro-batch to itself.
+        ranks. A clip that does not fit even alone gets a micro-batch to itself. With `shapes`, each
+        micro-batch is rounded up to one of them, unless none is near.
         """
         if ranks < 1:
             raise LegatoError(f"An update needs at least one rank, not {ranks}.")
@@ -144,7 +157,25 @@ class Plan:
             MicroBatch(clips[start:stop], speeds[start:stop], keys[start:stop], *shape)
             for (start, stop), *shape in zip(pairwise(edges), longest, most, strict=True)
         )
+        if shapes is not None:
+            batches = (batch.rounded(shapes) for batch in batches)
         return [list(islice(batches, len(share))) for share in shares]
+
+    def shapes(
+        self,
+        most: int,
+        ranks: int,
+        time: Time | None = None,
+        fits: Fits | None = None,
+        room: Fits | None = None,
+    ) -> Shapes:
+        """At most `most` shapes for `split` to round to, chosen from the first steps. Each passes `room`."""
+        span = max(self.steps_per_epoch, SURVEYED_STEPS[0])
+        steps = np.linspace(0, span - 1, min(span, SURVEYED_STEPS[1], max(64, SURVEYED_SHARES // ranks)))
+        shares = (
+            share for step in steps.round().tolist() for share in self.split(int(step), ranks, time, fits)
+        )
+        return Shapes((batch.shape for share in shares for batch in share), most, time or typical_time, room)
 
     def _per_clip(self, name: str, values: ArrayLike | None, dtype: type, default: int) -> np.ndarray:
         array: np.ndarray = np.broadcast_to(dtype(default), self.seconds.shape)

@@ -45,6 +45,12 @@ def cuda_clock(device: torch.device) -> Callable[[], torch.cuda.Event] | None:
     return lambda: torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 
+def let_segments_grow(device: torch.device) -> None:
+    """Batches of many shapes fragment fixed segments, until the allocator stops to free them all."""
+    if device.type == "cuda" and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
 def _warn_of_unusable_gpu() -> None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return  # hidden on purpose

@@ -83,6 +83,11 @@ class Exchange:
                 home.copy_(sent)
         self._in_flight, self._sent = [], 0
 
+    def norm(self) -> Tensor:
+        """Of all gradients. In pieces, since a CPU's sum of many millions loses digits."""
+        pieces = self._flat[len(self.notes) :].split(2**20 if self._flat.is_cpu else 2**30)
+        return torch.stack([torch.dot(piece, piece) for piece in pieces]).sum().sqrt()
+
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
@@ -109,7 +114,7 @@ class Exchange:
                 self.gradients[member].zero_()
             else:
                 places.append(self.gradients[member])
-                found.append(parameter.grad.to_dense())
+                found.append(parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad)
                 parameter.grad = None
                 self.unreached.discard(member)
         if places:

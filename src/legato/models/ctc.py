@@ -6,13 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from legato.decoding.ctc_beam import CtcBeam
 from legato.decoding.greedy import greedy_ctc
 from legato.decoding.search import Search
 from legato.decoding.words import Heard
 from legato.models.recognition import Decoder, RecognitionTask, count_per_clip
+from legato.ops.ctc import ctc_loss
 from legato.ops.windows import Lengths
 from legato.task import Batch, Sizes
 from legato.text.tokenizers import BLANK
@@ -32,9 +32,8 @@ class CtcTask(RecognitionTask):
         return logits.log_softmax(2, dtype=torch.promote_types(logits.dtype, torch.float32))
 
     def clip_losses(self, encoded: Tensor, batch: Batch) -> Tensor:
-        tokens, frames = batch.columns["tokens"], self.frames(batch.host_lengths)
-        scores = self.log_probabilities(encoded).transpose(0, 1)
-        return functional.ctc_loss(scores, tokens.values.long(), frames, tokens.host_lengths, BLANK, "none")
+        tokens, frames = batch.columns["tokens"], self.frames(batch.lengths)
+        return ctc_loss(self.log_probabilities(encoded), tokens.values, frames, tokens.lengths, BLANK)
 
     def clip_scores(self, encoded: Tensor, frames: Tensor) -> list[np.ndarray]:
         """Each clip's (frames, tokens) log-probabilities, on the host."""

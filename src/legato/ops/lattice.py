@@ -5,14 +5,28 @@ Tensors are (clips, labels + 1, frames). From cell (u, t) a blank leads to (u, t
 code. That form subtracts long sums of log-probabilities, which is why it runs in float64.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from legato.ops.gate import Gate, examples
+
+
+def lattice_of(exits: Tensor, frames: Tensor, labels: Tensor) -> Any:
+    """A `Lattice`, or the kernel's twin of one."""
+    if GATE.opens(exits.device, exits.dtype):
+        from legato.ops.kernels import lattice
+
+        return lattice.Lattice(exits, frames, labels)
+    return Lattice(exits, frames, labels)
+
 
 class Lattice:
-    def __init__(self, blank: Tensor, label: Tensor, frames: Tensor, labels: Tensor) -> None:
-        """What `blank` and `label` hold outside each clip's `frames` and `labels` is ignored."""
+    def __init__(self, exits: Tensor, frames: Tensor, labels: Tensor) -> None:
+        """`exits` has the blank and the label on a last axis. Beyond `frames` and `labels` it is ignored."""
+        blank, label = exits.unbind(3)
         row = torch.arange(blank.shape[1], device=blank.device)[:, None]
         frame = torch.arange(blank.shape[2], device=blank.device)
         frames, labels = frames[:, None, None], labels[:, None, None]
@@ -41,10 +55,19 @@ class Lattice:
             rows.append(torch.logcumsumexp(torch.logaddexp(rows[-1] + climb, leave), 1))
         return torch.stack(rows[:0:-1], 1).flip(2) - self._waited
 
-    def flows(self) -> tuple[Tensor, Tensor]:
+    def flows(self) -> Tensor:
         """The posterior probability that an alignment leaves each cell by a blank, and by a label."""
         beta = self._finish()
         before = self._alpha - self.log_likelihood[:, None, None]
         after_blank = functional.pad(beta[:, :, 1:], (0, 1), value=-torch.inf).masked_fill(self._last, 0)
         after_label = functional.pad(beta[:, 1:], (0, 0, 0, 1), value=-torch.inf)
-        return (before + self._blank + after_blank).exp(), (before + self._label + after_label).exp()
+        return torch.stack([before + self._blank + after_blank, before + self._label + after_label], 3).exp()
+
+
+def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    (exits,) = examples(device, dtype, (3, 8, 19, 2))
+    lattice = lattice_of(exits.detach() - 2, *torch.tensor([[19, 1, 11], [7, 4, 0]], device=device))
+    return [lattice.log_likelihood, lattice.flows()]
+
+
+GATE = Gate("the transducer's lattice", _trial)

@@ -1,11 +1,10 @@
-"""The exact transducer loss, fused with the joint network.
+"""The transducer loss, exact or pruned, fused with the joint network.
 
 The joint runs on one tile of cells at a time and only two log-probabilities per cell are kept. The backward
 pass computes each tile again, so memory grows with the lattice and never with lattice times vocabulary.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,19 +13,13 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from legato.errors import LegatoError, suggestion
-from legato.ops.lattice import Lattice
+from legato.ops.gate import Gate, examples, with_gradients
+from legato.ops.joint import ACTIVATIONS, Cells, Joint
+from legato.ops.lattice import lattice_of
 from legato.ops.padding import valid
+from legato.ops.pruning import additive_loss, band_widths, in_band
 
-# Values in a tile's widest tensor: a CPU wants them in its cache, a GPU wants few launches.
-CPU_TILE, GPU_TILE = 2**20, 2**26
-
-# Each activation in place, and its gradient from the incoming gradient and the activation's output.
-ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
-    "tanh": (torch.tanh_, torch.ops.aten.tanh_backward),
-    "relu": (torch.relu_, lambda gradient, output: gradient * (output > 0)),
-    "sigmoid": (torch.sigmoid_, torch.ops.aten.sigmoid_backward),
-    "identity": (lambda values: values, lambda gradient, _: gradient),
-}
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor]  # encoded, predicted, weight and bias
 
 
 def transducer_loss(
@@ -43,133 +36,106 @@ def transducer_loss(
     """Each clip's negative log-likelihood under the joint `linear(activation(encoded[t] + predicted[u]))`.
 
     Shapes are (B, T, D), (B, U + 1, D), (V, D), (V,), (B, U), (B,) and (B,); the result is (B,). Nothing is
-    read back from a GPU, so pass the two lengths as CPU tensors: padded cells are skipped only if the host
-    knows where they are. Under autocast the joint runs in 16 bits and its sums in 32.
+    read back from a GPU. Lengths on the CPU are checked, and spare the host some launches. Under autocast
+    the joint runs in 16 bits and its sums in 32.
     """
-    _check(encoded, predicted, weight, bias, targets, frames, target_lengths, blank, activation)
-    device = "cuda" if encoded.is_cuda else "cpu"
-    dtype = torch.promote_types(torch.promote_types(encoded.dtype, predicted.dtype), weight.dtype)
-    if torch.is_autocast_enabled(device) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device)
-    with torch.autocast(device, enabled=False):
-        cells = _Cells.of(encoded, predicted, targets, frames, target_lengths, blank % len(weight))
-        return _Loss.apply(encoded, predicted, weight, bias, cells, activation, dtype)
+    inputs = encoded, predicted, weight, bias
+    _check(*inputs, targets, frames, target_lengths, blank, activation)
+    most = len(encoded) * encoded.shape[1] * predicted.shape[1]
+    if frames.is_cpu and target_lengths.is_cpu:
+        most = int((frames.long() * (target_lengths.long() + 1)).sum())
+    targets, frames, labels = (
+        _send(numbers, encoded.device) for numbers in (targets, frames, target_lengths)
+    )
+    return _on_cells(
+        inputs, _real_cells(inputs, targets, frames, labels, blank, most), frames, labels, activation
+    )
 
 
-@dataclass(frozen=True)
-class _Cells:
-    """The cells to compute, as positions in the flattened (B, U + 1, T) lattice."""
+def pruned_loss(
+    inputs: Inputs,
+    logits: tuple[Tensor, Tensor],
+    targets: Tensor,
+    frames: Tensor,
+    labels: Tensor,
+    band: int,
+    blank: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """Each clip's loss on a `band` of labels per frame, and that of the additive joint which chose them.
 
-    positions: Tensor
-    shape: tuple[int, int, int]
-    frames: Tensor
-    labels: Tensor
-    exits: Tensor  # (B * (U + 1), 2): the blank and the next label of each lattice row
-
-    @staticmethod
-    def of(
-        encoded: Tensor, predicted: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int
-    ) -> "_Cells":
-        device = encoded.device
-        clips, rows, longest = shape = len(encoded), predicted.shape[1], encoded.shape[1]
-        on_host = frames.is_cpu and labels.is_cpu
-        count = int((frames.long() * (labels.long() + 1)).sum()) if on_host else 0
-        frames, labels = _send(frames, device), _send(labels, device)
-        if on_host:
-            real = valid(labels + 1, rows)[:, :, None] & valid(frames, longest)[:, None, :]
-            positions = torch.nonzero_static(real.flatten(), size=count)[:, 0]
-        else:
-            positions = torch.arange(clips * rows * longest, device=device)
-        following = functional.pad(_send(targets, device), (0, 1)).where(valid(labels, rows), blank).flatten()
-        exits = torch.stack([torch.full_like(following, blank), following], 1)
-        return _Cells(positions, shape, frames, labels, exits)
-
-    def tiles(self, positions: Tensor, width: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """For each tile: its positions, and their rows in the flattened `encoded` and `predicted`."""
-        _, rows, longest = self.shape
-        label_rows = positions // longest
-        frame_rows = label_rows // rows * longest + positions % longest
-        size = max(1, (CPU_TILE if positions.is_cpu else GPU_TILE) // width)
-        return zip(positions.split(size), frame_rows.split(size), label_rows.split(size), strict=True)
+    `logits` are that joint's two inputs. The lengths are on the host.
+    """
+    most = int((frames * band_widths(frames, labels, band)).sum())
+    targets, frames, labels = (_send(numbers, inputs[0].device) for numbers in (targets, frames, labels))
+    additive, occupancy = additive_loss(*logits, targets, frames, labels, blank)
+    cells = _real_cells(inputs, targets, frames, labels, blank, most)
+    cells = replace(cells, wanted=cells.wanted & in_band(occupancy, frames, labels, band))
+    return _on_cells(inputs, cells, frames, labels, "tanh"), additive
 
 
 def _send(numbers: Tensor, device: torch.device) -> Tensor:
-    numbers = numbers.long()
+    numbers = numbers.long().contiguous()
     pinned = numbers.pin_memory() if numbers.is_cpu and device.type == "cuda" else numbers
     return pinned.to(device, non_blocking=True)
 
 
-class _Joint:
-    def __init__(self, inputs: tuple[Tensor, ...], activation: str, dtype: torch.dtype) -> None:
-        encoded, predicted, self.weight, self.bias = (tensor.to(dtype) for tensor in inputs)
-        self.encoded, self.predicted = encoded.flatten(0, 1), predicted.flatten(0, 1)
-        self.activate, self.differentiate = ACTIVATIONS[activation]
-        self.width = max(self.weight.shape)
-        self.sums = torch.promote_types(dtype, torch.float32)
+def _real_cells(
+    inputs: Inputs, targets: Tensor, frames: Tensor, labels: Tensor, blank: int, most: int
+) -> Cells:
+    longest, rows, blank = inputs[0].shape[1], inputs[1].shape[1], blank % len(inputs[2])
+    following = functional.pad(targets, (0, 1)).where(valid(labels, rows), blank).flatten()
+    tokens = torch.stack([torch.full_like(following, blank), following], 1)
+    return Cells(valid(labels + 1, rows)[:, :, None] & valid(frames, longest)[:, None, :], most, tokens)
 
-    def __call__(self, frame_rows: Tensor, label_rows: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = self.encoded.index_select(0, frame_rows).add_(self.predicted.index_select(0, label_rows))
-        hidden = self.activate(hidden)
-        return hidden, functional.linear(hidden, self.weight, self.bias)
+
+def _on_cells(inputs: Inputs, cells: Cells, frames: Tensor, labels: Tensor, activation: str) -> Tensor:
+    encoded, predicted, weight, _ = inputs
+    device = "cuda" if encoded.is_cuda else "cpu"
+    dtype = torch.promote_types(torch.promote_types(encoded.dtype, predicted.dtype), weight.dtype)
+    if torch.is_autocast_enabled(device) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+    make: Any = Joint
+    if GATE.opens(encoded.device, dtype, *weight.shape, activation):
+        from legato.ops.kernels.joint import Joint as make
+    with torch.autocast(device, enabled=False):
+        joint = make([tensor.detach() for tensor in inputs], activation, dtype)
+        return _Loss.apply(*inputs, joint, cells, frames, labels, torch.finfo(dtype).eps / 100)
 
 
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *inputs, cells, activation, dtype = arguments
-        joint = _Joint(tuple(inputs), activation, dtype)
-        kept = joint.bias.new_zeros((*cells.shape, 2), dtype=joint.sums)
-        for positions, frame_rows, label_rows in cells.tiles(cells.positions, joint.width):
-            log_probabilities = joint(frame_rows, label_rows)[1].log_softmax(1, dtype=joint.sums)
-            exits = log_probabilities.gather(1, cells.exits.index_select(0, label_rows))
-            kept.view(-1, 2).index_copy_(0, positions, exits)
-        lattice = Lattice(kept[..., 0], kept[..., 1], cells.frames, cells.labels)
+        *inputs, joint, cells, frames, labels, negligible = arguments
+        exits = joint.exits(cells)
+        lattice = lattice_of(exits, frames, labels)
         ctx.save_for_backward(*inputs)
-        ctx.rest = cells, activation, dtype, lattice
-        return -lattice.log_likelihood.to(joint.sums)
+        ctx.rest = joint, cells, lattice, negligible
+        return -lattice.log_likelihood.to(exits.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, (cells, activation, dtype, lattice) = ctx.saved_tensors, ctx.rest
+        joint, cells, lattice, negligible = ctx.rest
         with torch.autocast("cuda" if incoming.is_cuda else "cpu", enabled=False):
-            joint = _Joint(inputs, activation, dtype)
-            flows = torch.stack(lattice.flows(), 3)
-            positions = _visited(cells.positions, flows, dtype)
-            flows = (flows * incoming[:, None, None, None]).to(joint.sums).view(-1, 2)
-            totals = _gradients(joint, cells, positions, flows)
-        gradients = (
-            total.view(tensor.shape).to(tensor.dtype) for total, tensor in zip(totals, inputs, strict=True)
-        )
-        return *gradients, None, None, None
+            flows = lattice.flows().to(incoming.dtype)
+            # Most cells are so unlikely that their gradient is below rounding. A NaN stays, and shows.
+            visited = cells.wanted & ~(flows[..., 0] + flows[..., 1] < negligible)
+            totals = joint.gradients(replace(cells, wanted=visited), flows * incoming[:, None, None, None])
+        pairs = zip(totals, ctx.saved_tensors, strict=True)
+        return *(total.reshape(tensor.shape).to(tensor.dtype) for total, tensor in pairs), *[None] * 5
 
 
-def _visited(positions: Tensor, flows: Tensor, dtype: torch.dtype) -> Tensor:
-    """Leave out cells so unlikely that their gradient is below rounding: usually more than half.
+def _trial(
+    device: torch.device, dtype: torch.dtype, classes: int, width: int, activation: str
+) -> list[Tensor]:
+    inputs = examples(device, dtype, (2, 23, width), (2, 7, width), (classes, width), (classes,))
+    encoded, predicted, weight, bias = inputs
+    numbers = torch.arange(12).view(2, 6) * 7 % classes, torch.tensor([23, 9]), torch.tensor([6, 2])
+    losses = transducer_loss(encoded, predicted, weight * width**-0.5, bias, *numbers, 0, activation)
+    return with_gradients(losses, inputs)
 
-    Picking them reads values, which is free only on the CPU.
-    """
-    if not positions.is_cpu:
-        return positions
-    negligible = min(1e-7, torch.finfo(dtype).eps / 100)
-    return positions[~(flows.sum(3).flatten()[positions] < negligible)]  # a NaN stays, and shows
 
-
-def _gradients(joint: _Joint, cells: _Cells, visited: Tensor, flows: Tensor) -> list[Tensor]:
-    inputs = joint.encoded, joint.predicted, joint.weight, joint.bias
-    encoded, predicted, weight, bias = totals = [x.new_zeros(x.shape, dtype=joint.sums) for x in inputs]
-    for positions, frame_rows, label_rows in cells.tiles(visited, joint.width):
-        hidden, logits = joint(frame_rows, label_rows)
-        flow = flows.index_select(0, positions)
-        to_logits = logits.softmax(1, dtype=joint.sums).mul_(flow.sum(1, keepdim=True))
-        to_logits.scatter_add_(1, cells.exits.index_select(0, label_rows), -flow)
-        bias += to_logits.sum(0)
-        to_logits = to_logits.to(hidden.dtype)
-        weight += to_logits.T @ hidden
-        to_sum = joint.differentiate(to_logits @ joint.weight, hidden).to(joint.sums)
-        encoded.index_add_(0, frame_rows, to_sum)
-        predicted.index_add_(0, label_rows, to_sum)
-    return totals
+GATE = Gate("the transducer's joint", _trial, multiplies=True)
 
 
 def _check(

@@ -14,6 +14,7 @@ from legato.models.pretrained.wav2vec2 import Wav2Vec2Settings
 from legato.models.pretrained.whisper import WhisperSettings
 from legato.models.recognition import RecogniserSettings
 from legato.settings import Settings
+from legato.training.acceleration import SpeedSettings
 from legato.training.checkpoints import CheckpointSettings
 from legato.training.optimizers import OptimizerSettings
 from legato.training.schedule import ScheduleSettings
@@ -122,6 +123,7 @@ class Recipe(Settings):
     valid: ValidSettings = ValidSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
+    speed: SpeedSettings = SpeedSettings()
     sync: SyncSettings = SyncSettings()
 
     def to_yaml(self) -> str:

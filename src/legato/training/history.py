@@ -18,6 +18,7 @@ class History:
     best: dict[str, Any] | None = None
     runners_up: list[dict[str, Any]] = field(default_factory=list)  # the next best, in order
     budgets: dict[str, float] = field(default_factory=dict)  # lowered after running out of memory, by device
+    compiled: bool = False  # `speed.compile: auto` found the run long enough
 
     def validated(self, measures: dict[str, float], goal: str, kept: int = 1) -> None:
         """Error rates often tie, early on at 100%; the loss then decides."""

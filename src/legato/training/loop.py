@@ -4,6 +4,7 @@ import time
 from collections import deque
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from legato.distributed.devices import device_name
 from legato.distributed.signals import on_stop_signal
 from legato.distributed.world import World
 from legato.errors import LegatoError
-from legato.progress import log
+from legato.progress import amount, log
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
 from legato.training import health
+from legato.training.acceleration import COMPILING_REPAYS, quiet_collector
 from legato.training.checkpoints import Checkpoints
 from legato.training.history import History
 from legato.training.monitor import Monitor
@@ -65,18 +67,20 @@ class Loop:
     every: Intervals
     kept_best: int
     world: World
+    may_compile: bool  # once the run shows itself long enough
     gbit: float | None  # of the link, if there are several ranks
     _pending: deque[Awaited] = field(default_factory=deque)
     _asked_to_stop: bool = False  # this rank got a signal
     _stopping: bool = False  # all ranks know
     _fetch: dict[str, float] = field(default_factory=dict)  # the latest wait for data
     _saved: int = 0
+    _ends: deque[float] = field(default_factory=lambda: deque(maxlen=FIRST_CHECK // 2))  # of the latest steps
     _failure: LegatoError | None = None  # why they stop, if not for a signal
 
     def run(self) -> None:
         """Train to the last step, or until a signal or a lasting fault; each ends with a checkpoint."""
         self.updater.task.train()
-        with on_stop_signal(self._ask_to_stop):
+        with on_stop_signal(self._ask_to_stop), quiet_collector():
             while not self._train():
                 self._make_room()
             self._finish_saving()
@@ -133,6 +137,7 @@ class Loop:
         if validate or save or self._stopping or step in (self._first_check, self._blanks_end):
             self._pause(update, validate, save)
         self.checkpoints.check()
+        self._ends.append(time.perf_counter())
         facts: dict[str, Any] = {"audio": update.audio, "padded": update.padded, "fetch": self._fetch}
         if (began := self.updater.exchange_began) is not None:
             facts["exchange_start"] = self.recorder.since_start(began)
@@ -185,8 +190,20 @@ class Loop:
         if step == self._first_check:
             health.warn_of_idle_parameters(self.updater, self.world, len(range(self.steps.start, step)))
             self._advise(len(update))
+            self._consider_compiling()
         if step == self._blanks_end:
             health.warn_of_blanks(task, update, self.world, step)
+
+    def _consider_compiling(self) -> None:
+        """The quickest step tells the pace: the others may have built kernels or graphs."""
+        pace = min((later - earlier for earlier, later in pairwise(self._ends)), default=0.0)
+        left = self.world.gather(pace * (self.steps.stop - self.history.step))[0]
+        if self.may_compile and not self.history.compiled and left > COMPILING_REPAYS:
+            log.info(
+                f"Compiling, which {amount(left)} of training will repay. speed.compile=false spares it."
+            )
+            self.history.compiled = True
+            self.updater.accelerator.start_compiling()
 
     def _advise(self, micro_batches: int) -> None:
         """Say what would pay, from the link's speed and this rank's steps so far."""

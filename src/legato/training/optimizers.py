@@ -33,11 +33,18 @@ class _Group:
         self.gradients = [gradient for _, gradient in pairs]
         self.decay = decay
         adaptive = settings.name != "sgd"
-        self.means = [torch.zeros_like(w) for w in self.weights if adaptive or settings.momentum]
-        self.squares = [torch.zeros_like(w) for w in self.weights if adaptive]
+        if settings.name == "radam":  # it has no fused kernel, so it works on all values end to end
+            self.flat = self.weights[0].new_zeros(2, sum(weight.numel() for weight in self.weights))
+            self.means, self.squares = map(self.views, self.flat)
+        else:
+            self.means = [torch.zeros_like(w) for w in self.weights if adaptive or settings.momentum]
+            self.squares = [torch.zeros_like(w) for w in self.weights if adaptive]
         # PyTorch's fused Adam wants a counter for each parameter.
         self.steps = self.weights[0].new_zeros(len(pairs), dtype=torch.float32)
         self.counters = list(self.steps)
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        return list(torch._utils._unflatten_dense_tensors(flat, self.weights))
 
 
 class Optimizer:
@@ -120,12 +127,14 @@ class Optimizer:
         variance = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
         adaptive, rectifier = length > 5, (variance * (1 - second**step)).sqrt()
         size, shrink = go * rate / (1 - first**step), 1 - go * rate * group.decay
-        cancelled, to_mean, to_square = skip.bool(), go * (1 - first), go * (1 - second)
-        for weight, raw, mean, square in zip(
-            group.weights, group.gradients, group.means, group.squares, strict=True
-        ):
-            gradient = (raw / divisor).masked_fill_(cancelled, 0)
-            mean.lerp_(gradient, to_mean)
-            square.lerp_(gradient.square(), to_square)
-            scale = (rectifier / (square.sqrt() + self.settings.epsilon)).where(adaptive, 1)
-            weight.mul_(shrink).sub_(size * scale * mean)
+        gradient = (
+            torch.cat([raw.flatten() for raw in group.gradients]).div_(divisor).masked_fill_(skip.bool(), 0)
+        )
+        mean, square = group.flat
+        mean.lerp_(gradient, go * (1 - first))
+        square.lerp_(gradient.square_(), go * (1 - second))
+        root = torch.sqrt(square, out=gradient).add_(self.settings.epsilon).masked_fill_(~adaptive, 1)
+        change = torch.div(mean, root, out=gradient).mul_(size * rectifier.where(adaptive, 1))
+        if group.decay:
+            torch._foreach_mul_(group.weights, shrink.to(change.dtype))
+        torch._foreach_sub_(group.weights, group.views(change))

@@ -9,6 +9,7 @@ from legato.errors import LegatoError
 from legato.task import Task
 
 SHRINK = 0.6  # of the largest micro-batch of an update that ran out of memory
+ROUNDING = 0.85  # of the budget, which leaves a micro-batch room to be rounded up
 
 
 @dataclass
@@ -16,14 +17,28 @@ class Supply:
     task: Task
     plan: Plan
     ranks: int
-    make_feed: Callable[..., Feed]  # takes `steps` and `fits`
+    make_feed: Callable[..., Feed]  # takes `steps`, `fits` and `shapes`
     budget: float  # bytes, as `Task.memory` counts them
+    shapes: int | None = None  # the most that batches are rounded to
+    graphs: bool = False  # they keep a micro-batch's memory for good, and a rehearsal needs as much again
 
     def fits(self, count: int, seconds: float, tokens: int) -> bool:
-        return self.task.memory(count, seconds, tokens) <= self.budget
+        return self.task.memory(count, seconds, tokens) <= self._share * (ROUNDING if self.shapes else 1)
+
+    @property
+    def _share(self) -> float:
+        return self.budget / (1 + self.graphs)
 
     def feed(self, steps: range) -> Feed:
-        return self.make_feed(steps=steps, fits=self.fits)
+        def room(count: int, seconds: float, tokens: int) -> bool:
+            return self.task.memory(count, seconds, tokens) <= self._share
+
+        shapes = (
+            self.plan.shapes(self.shapes, self.ranks, self.task.time, self.fits, room)
+            if self.shapes
+            else None
+        )
+        return self.make_feed(steps=steps, fits=self.fits, shapes=shapes)
 
     def clip_by_clip(self, step: int) -> Feed:
         return self.make_feed(steps=range(step, step + 1), fits=lambda *_: False)
@@ -39,4 +54,4 @@ class Supply:
                 f"has {max(batch.seconds for batch in batches):.1f} s. Free the device, or set long clips "
                 "aside with model.limits.seconds in a new run that starts from this one with --init."
             )
-        self.budget = SHRINK * min(self.budget, max(sizes)) or -1.0
+        self.budget = SHRINK * min(self.budget, max(sizes) * (1 + self.graphs)) or -1.0

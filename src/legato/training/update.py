@@ -18,6 +18,7 @@ from legato.progress import log
 from legato.task import Batch, Phase, Task
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
+from legato.training.acceleration import Accelerator
 from legato.training.optimizers import Optimizer, OptimizerSettings
 from legato.training.precision import Precision
 
@@ -93,6 +94,7 @@ class Updater:
         self.task, self.precision, self._world, self._seed = task, precision, world, seed
         self._parts = [Part(phase, terms, settings, world.ranks, half) for phase in task.phases()]
         self.mode, self.lag = "half" if half else "exact", LAG
+        self.accelerator = Accelerator()
         self.stopping = False  # all ranks have agreed to stop, ahead of the outcomes
         self.gradient_bytes = sum(w.nbytes for part in self._parts for w in part.parameters) / (1 + half)
         self._names = [name for part in self._parts for name in part.terms]
@@ -107,6 +109,7 @@ class Updater:
     def go_on(self) -> None:
         """Call before redoing an update that ran out of memory."""
         self._halted.zero_()
+        self.accelerator.forget_graphs()
 
     def without_gradient(self) -> list[str]:
         idle = {id(part.parameters[member]) for part in self._parts for member in part.exchange.unreached}
@@ -149,6 +152,7 @@ class Updater:
         return [self.task.get_buffer(name) for name in self._buffers]
 
     def close(self) -> None:
+        self.accelerator.forget_graphs()
         for part in self._parts:
             part.exchange.close()
 
@@ -192,18 +196,11 @@ class Updater:
         self, part: Part, update: Update, counts: Mapping[str, float], recorder: Recorder
     ) -> bool:
         """False if this rank ran out of memory."""
-        # Other phases' parameters may be in the graph, and must get no gradient from this one.
-        inputs = part.parameters if len(self._parts) > 1 else None
         try:
             recorder.enter(Cause.FORWARD)
             for number, batch in enumerate(update, 1):
-                terms = self._terms(part, batch, counts)
-                part.exchange.notes[FLAGS:].add_(terms.detach())
-                recorder.enter(Cause.BACKWARD)
-                if number == len(update):
-                    part.exchange.arm()
-                if terms.requires_grad:
-                    (terms.sum() * self.precision.scale).backward(inputs=inputs)
+                with self.accelerator.on(batch):
+                    self._pass(part, batch, counts, recorder, last=number == len(update))
                 if number < len(update):
                     recorder.enter(Cause.FORWARD)
         except (RuntimeError, MemoryError) as error:
@@ -212,6 +209,19 @@ class Updater:
             part.exchange.notes[OUT_OF_MEMORY].fill_(1)
             return False
         return True
+
+    def _pass(
+        self, part: Part, batch: Batch, counts: Mapping[str, float], recorder: Recorder, last: bool
+    ) -> None:
+        terms = self._terms(part, batch, counts)
+        part.exchange.notes[FLAGS:].add_(terms.detach())
+        recorder.enter(Cause.BACKWARD)
+        if last:
+            part.exchange.arm()
+        if terms.requires_grad:
+            # Other phases' parameters may be in the graph, and must get no gradient from this one.
+            inputs = part.parameters if len(self._parts) > 1 else None
+            (terms.sum() * self.precision.scale).backward(inputs=inputs)
 
     def _terms(self, part: Part, batch: Batch, counts: Mapping[str, float]) -> Tensor:
         """This batch's share of each of the update's mean loss terms."""
@@ -236,7 +246,7 @@ class Updater:
 
     def _step(self, part: Part, factor: float, trouble: Tensor) -> tuple[Tensor, Tensor]:
         notes, scale = part.exchange.notes, self.precision.scale
-        norm = torch.stack(torch._foreach_norm(part.exchange.gradients)).norm().float() / scale
+        norm = part.exchange.norm().float() / scale
         self._halted |= notes[OUT_OF_MEMORY] > 0
         trouble = trouble | ~torch.isfinite(norm + notes.sum()) | self._halted
         clip = part.optimizer.settings.clip

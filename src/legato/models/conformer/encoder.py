@@ -8,9 +8,11 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from legato.ops import hot, relative
 from legato.ops.dropout import add_dropped, dropout
 from legato.ops.norms import MaskedBatchNorm
 from legato.ops.padding import round_length, valid
+from legato.ops.relative import Attend
 from legato.ops.windows import Lengths
 from legato.settings import Settings
 
@@ -83,36 +85,10 @@ class RelativeAttention(nn.Module):
         self.distance_bias = nn.Parameter(torch.zeros(width))
         self.output = nn.Linear(width, width)
 
-    def forward(self, hidden: Tensor, distances: Tensor, padding: Tensor) -> Tensor:
-        clips, frames, width = hidden.shape
-        size = width // self.heads
-        # Heads lead, so that all clips share one product with the distances.
-        projected = self.project(self.norm(hidden)).view(clips, frames, 3, self.heads, size)
-        query, key, value = projected.permute(2, 3, 0, 1, 4).contiguous()
-        biases = torch.stack([self.content_bias, self.distance_bias]).view(2, self.heads, 1, 1, size)
-        for_content, for_distance = (query + biases.to(query.dtype)) * size**-0.5
-        table = self.distance(distances).view(-1, self.heads, size).permute(1, 2, 0)
-        by_distance = _by_key(torch.bmm(for_distance.flatten(1, 2), table).unflatten(1, (clips, frames)))
-        scores = (for_content @ key.mT).add_(by_distance).add_(padding.to(query.dtype))
-        mixed = scores.softmax(3, dtype=scores.dtype) @ value
-        return self.output(mixed.permute(1, 2, 0, 3).reshape(clips, frames, width))
-
-
-def _by_key(scores: Tensor) -> Tensor:
-    """Scores by (..., query, distance), distances T - 1 down to -T, viewed by (..., query, key)."""
-    frames = scores.shape[-2]
-    if torch.compiler.is_exporting():  # ONNX has no strides
-        position = torch.arange(frames, device=scores.device)
-        return scores.gather(-1, (position - position[:, None] + frames - 1).expand(*scores.shape[:-1], -1))
-    return scores.as_strided(
-        (*scores.shape[:-1], frames), (*scores.stride()[:-2], 2 * frames - 1, 1), frames - 1
-    )
-
-
-def _sinusoids(frames: int, width: int, device: torch.device) -> Tensor:
-    distance = torch.arange(frames - 1, -frames - 1, -1, device=device)
-    angles = distance[:, None] * 10_000 ** (-torch.arange(0, width, 2, device=device) / width)
-    return torch.cat([angles.sin(), angles.cos()], 1)
+    def forward(self, hidden: Tensor, distances: Tensor, attend: Attend, keys: Tensor) -> Tensor:
+        projected = self.project(self.norm(hidden)).unflatten(2, (3, self.heads, -1))
+        biases = torch.stack([self.content_bias, self.distance_bias])
+        return self.output(attend(projected, biases, self.distance(distances), keys))
 
 
 class Convolution(nn.Module):
@@ -146,11 +122,12 @@ class Block(nn.Module):
         self.after = FeedForward(settings.width, settings.expansion)
         self.norm = nn.LayerNorm(settings.width)
 
+    @hot.block
     def forward(
-        self, hidden: Tensor, distances: Tensor, real: Tensor, padding: Tensor, rate: float
+        self, hidden: Tensor, distances: Tensor, real: Tensor, attend: Attend, keys: Tensor, rate: float
     ) -> Tensor:
         hidden = add_dropped(hidden, self.before(hidden, rate), rate, 0.5)
-        hidden = add_dropped(hidden, self.attention(hidden, distances, padding), rate)
+        hidden = add_dropped(hidden, self.attention(hidden, distances, attend, keys), rate)
         hidden = add_dropped(hidden, self.convolution(hidden, real), rate)
         return self.norm(add_dropped(hidden, self.after(hidden, rate), rate, 0.5))
 
@@ -162,14 +139,17 @@ class Encoder(nn.Module):
         self.subsampling = Subsampling(bins, settings.filters, settings.width)
         self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.blocks))
 
+    @hot.segment
     def forward(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
         rate = self.settings.dropout if self.training else 0.0
         # Unscaled, the audio starts out fainter than the blocks' own noise, and learning starts later.
         hidden = dropout(self.subsampling(features) * self.settings.width**0.5, rate)
-        frames = subsampled(frames)
-        real = valid(frames, hidden.shape[1]).to(hidden.dtype)
-        padding = real.log()[:, None, :]  # 0 for a real key, minus infinity for padding
-        distances = _sinusoids(hidden.shape[1], hidden.shape[2], hidden.device).to(hidden.dtype)
+        frames, (_, longest, width), heads = subsampled(frames), hidden.shape, self.settings.heads
+        real = valid(frames, longest).to(hidden.dtype)[..., None]
+        attention = relative.choose(frames, longest, hidden.dtype, heads, width // heads)
+        distances = relative.sinusoids(longest, width, hidden.device).to(hidden.dtype)
+        if hidden.is_cuda:
+            hidden = hidden.float()  # as each block's norm leaves it there, so that all compile alike
         for block in self.blocks:
-            hidden = block(hidden, distances, real[..., None], padding, rate)
+            hidden = block(hidden, distances, real, *attention, rate)
         return hidden, frames

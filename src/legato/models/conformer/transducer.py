@@ -15,12 +15,13 @@ from legato.models.conformer.base import Conformer, ConformerSettings
 from legato.models.recognition import Decoder, classifier
 from legato.ops.autocast import full_precision
 from legato.ops.dropout import dropout
-from legato.ops.transducer import transducer_loss
+from legato.ops.transducer import Inputs, pruned_loss, transducer_loss
 from legato.settings import Settings
 from legato.task import Batch
 from legato.text.tokenizers import BLANK, Tokenizer
 
 BYTES_PER_CELL = 160  # the lattice's float64 tensors and the cells' positions
+ADDITIVE_WEIGHT = 0.5  # of the loss that chooses the band, as in the paper
 
 
 class PredictorSettings(Settings):
@@ -35,6 +36,9 @@ class ConformerTransducerSettings(ConformerSettings):
     family: Literal["conformer-transducer"] = "conformer-transducer"
     predictor: PredictorSettings = PredictorSettings()
     joint: int = Field(320, ge=1, description="the joint network's width")
+    band: int | None = Field(
+        None, ge=2, description="labels per frame of the pruned loss; null is the exact one"
+    )
 
     def build(self, tokenizer: Tokenizer) -> "ConformerTransducer":
         return ConformerTransducer(self, tokenizer)
@@ -52,7 +56,10 @@ class ConformerTransducer(Conformer):
         self.from_predictor = nn.Linear(predictor.width, settings.joint, bias=False)
         self.from_encoder = nn.Linear(settings.encoder.width, settings.joint)
         self.output = classifier(settings.joint, tokenizer)
-        self._products_per_cell = settings.joint * tokenizer.size
+        self._products_per_cell, self.band = settings.joint * tokenizer.size, settings.band
+        if self.band:
+            self.additive = nn.ModuleList(nn.Linear(settings.joint, tokenizer.size) for _ in range(2))
+            self.token_rows += tuple(f"additive.{name}" for name in self.additive.state_dict())
 
     def predict(self, tokens: Tensor, state: State | None) -> tuple[Tensor, State]:
         rate = self.predictor.dropout if self.training else 0.0
@@ -64,16 +71,25 @@ class ConformerTransducer(Conformer):
     def join(self, encoded: Tensor, predicted: Tensor) -> Tensor:
         return self.output(torch.tanh(encoded + predicted))
 
+    def _inputs(self, encoded: Tensor, tokens: Tensor) -> Inputs:
+        predicted, _ = self.predict(functional.pad(tokens, (1, 0), value=BLANK), None)
+        return self.from_encoder(encoded), predicted, self.output.weight, self.output.bias
+
     def clip_losses(self, encoded: Tensor, batch: Batch) -> Tensor:
         tokens = batch.columns["tokens"]
-        predicted, _ = self.predict(functional.pad(tokens.values, (1, 0), value=BLANK), None)
-        joint = self.from_encoder(encoded), predicted, self.output.weight, self.output.bias
-        return transducer_loss(
-            *joint, tokens.values, self.frames(batch.host_lengths), tokens.host_lengths, BLANK
+        inputs, lengths = (
+            self._inputs(encoded, tokens.values),
+            (self.frames(batch.host_lengths), tokens.host_lengths),
         )
+        if not (self.band and self.training):
+            return transducer_loss(*inputs, tokens.values, *lengths, BLANK)
+        logits = self.additive[0](inputs[0]), self.additive[1](inputs[1])
+        pruned, additive = pruned_loss(inputs, logits, tokens.values, *lengths, self.band, BLANK)
+        return pruned + ADDITIVE_WEIGHT * additive
 
     def head(self) -> list[nn.Module]:
-        return [self.embedding, self.lstm, self.norm, self.from_predictor, self.from_encoder, self.output]
+        joint = [self.from_predictor, self.from_encoder, self.output, *([self.additive] if self.band else [])]
+        return [self.embedding, self.lstm, self.norm, *joint]
 
     def decoder(self, search: Search, times: bool = False) -> Decoder:
         search.refuse_words("A transducer")
@@ -91,10 +107,8 @@ class ConformerTransducer(Conformer):
         return count * (seconds * self.frames_per_second + 1) * (tokens + 1)
 
     def time(self, count: int, seconds: float, tokens: int) -> float:
-        return (
-            super().time(count, seconds, tokens)
-            + self._cells(count, seconds, tokens) * self._products_per_cell
-        )
+        cells = self._cells(count, seconds, min(tokens, self.band or tokens))
+        return super().time(count, seconds, tokens) + cells * self._products_per_cell
 
     def memory(self, count: int, seconds: float, tokens: int) -> float:
         return super().memory(count, seconds, tokens) + self._cells(count, seconds, tokens) * BYTES_PER_CELL

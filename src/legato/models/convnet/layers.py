@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
+from legato.ops import hot
 from legato.ops.dropout import add_dropped, dropout
 from legato.ops.norms import EPSILON, normalise
 from legato.ops.padding import valid
@@ -90,8 +91,12 @@ class Tds(Layer):
         self.first_norm, self.second_norm = Norm(over_time), Norm(over_time)
 
     def forward(self, hidden: Tensor, place: Place) -> Tensor:
-        rate = self.rate if self.training else 0.0
         mixed, hidden = self.mix.with_input(hidden, place)
-        hidden = self.first_norm(add_dropped(hidden[:, : mixed.shape[1]], mixed.relu(), rate), place)
+        return self._dense(mixed, hidden[:, : mixed.shape[1]], place)
+
+    @hot.block
+    def _dense(self, mixed: Tensor, hidden: Tensor, place: Place) -> Tensor:
+        rate = self.rate if self.training else 0.0
+        hidden = self.first_norm(add_dropped(hidden, mixed.relu(), rate), place)
         branch = self.contract(dropout(self.expand(hidden).relu(), rate))
         return self.second_norm(add_dropped(hidden, branch, rate), place)

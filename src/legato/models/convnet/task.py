@@ -11,6 +11,7 @@ from legato.models.convnet.layers import Convolution, Norm
 from legato.models.ctc import CtcTask
 from legato.models.recognition import classifier
 from legato.models.scratch import ScratchSettings, StreamingTask
+from legato.ops import hot
 from legato.ops.augment import NO_MASKS, MaskSettings
 from legato.ops.padding import with_round_length
 from legato.ops.windows import Carry, Lengths
@@ -78,6 +79,7 @@ class ConvNet(StreamingTask, CtcTask):
             frames = window.count(frames)
         return frames
 
+    @hot.segment
     def encode(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
         hidden = with_round_length(features) if self.training else features
         for layer in self.body:

@@ -16,6 +16,7 @@ from legato.extras import need
 from legato.files import writing
 from legato.models.pretrained import hub
 from legato.models.recognition import RecogniserSettings, RecognitionTask, Weights
+from legato.ops import hot
 from legato.ops.attention import attend
 from legato.settings import Settings
 from legato.text.tokenizers import Tokenizer
@@ -120,9 +121,23 @@ class PretrainedTask(RecognitionTask):
         return float(getattr(self.config, name)) if self.training else 0.0
 
     def through(
-        self, layers: Iterable[Any], run: Callable[..., Tensor], drop: str, hidden: Tensor, *more: Any
+        self, layers: nn.ModuleList, run: Callable[..., Tensor], drop: str, hidden: Tensor, *more: Any
     ) -> Tensor:
         """`run(layer, hidden, *more)` for each layer that the rate `drop` does not leave out."""
+        if self.rate(drop) or self._checkpointing:
+            return self._one_by_one(layers, run, drop, hidden, *more)
+        return self._in_turn(layers, run, hidden, *more)
+
+    @staticmethod
+    @hot.segment
+    def _in_turn(layers: nn.ModuleList, run: Callable[..., Tensor], hidden: Tensor, *more: Any) -> Tensor:
+        for layer in layers:
+            hidden = run(layer, hidden, *more)
+        return hidden
+
+    def _one_by_one(
+        self, layers: nn.ModuleList, run: Callable[..., Tensor], drop: str, hidden: Tensor, *more: Any
+    ) -> Tensor:
         for layer in layers:
             if self.rate(drop) and torch.rand(()) < self.rate(drop):  # drawn on the host
                 continue

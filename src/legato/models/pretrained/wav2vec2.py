@@ -14,6 +14,7 @@ from legato.models.ctc import CtcTask
 from legato.models.pretrained import hub
 from legato.models.pretrained.base import Origin, PretrainedSettings, PretrainedTask
 from legato.models.pretrained.wav2vec2_text import Alphabet, empty_alphabet, read_alphabet
+from legato.ops import hot
 from legato.ops.augment import fixed_spans
 from legato.ops.autocast import full_precision, full_precision_on_cpu
 from legato.ops.convolution import over_time
@@ -156,6 +157,7 @@ class Wav2Vec2(PretrainedTask, CtcTask):
             hidden = hidden * ~fixed_spans(~keys, torch.full_like(frames, width), width, *spans)[:, None]
         return hidden
 
+    @hot.block
     def _norm_last(self, layer: Any, hidden: Tensor, bias: Tensor) -> Tensor:
         rate = self.rate("hidden_dropout")
         hidden = layer.layer_norm(
@@ -163,6 +165,7 @@ class Wav2Vec2(PretrainedTask, CtcTask):
         )
         return layer.final_layer_norm(add_dropped(hidden, self._feed_forward(layer, hidden), rate))
 
+    @hot.block
     def _norm_first(self, layer: Any, hidden: Tensor, bias: Tensor) -> Tensor:
         normed, rate = layer.layer_norm(hidden), self.rate("hidden_dropout")
         hidden = add_dropped(hidden, self.attention(layer.attention, normed, normed, bias), rate)

@@ -20,6 +20,7 @@ from legato.models.pretrained.base import Origin, PretrainedSettings, Pretrained
 from legato.models.pretrained.whisper_features import WhisperFeatures
 from legato.models.pretrained.whisper_text import WhisperText
 from legato.models.recognition import Decoder
+from legato.ops import hot
 from legato.ops.augment import NO_MASKS, MaskSettings, spec_augment
 from legato.ops.convolution import over_time
 from legato.ops.dropout import add_dropped, dropout
@@ -125,6 +126,7 @@ class Whisper(PretrainedTask):
         """On real frames, attention ignores the batch's padding."""
         return valid(frames, length).float().log() if self._cuts else None
 
+    @hot.block
     def _encoder_layer(self, layer: Any, hidden: Tensor, bias: Tensor | None) -> Tensor:
         normed = layer.self_attn_layer_norm(hidden)
         hidden = add_dropped(
@@ -132,6 +134,7 @@ class Whisper(PretrainedTask):
         )
         return self._feed_forward(layer, hidden)
 
+    @hot.block
     def _decoder_layer(self, layer: Any, hidden: Tensor, encoded: Tensor, bias: Tensor | None) -> Tensor:
         normed, rate = layer.self_attn_layer_norm(hidden), self.rate("dropout")
         hidden = add_dropped(hidden, self.attention(layer.self_attn, normed, normed, None, causal=True), rate)

@@ -1,0 +1,69 @@
+"""A small set of batch shapes, so that what is built for a shape is built a few times and no more."""
+
+import heapq
+import math
+from collections.abc import Iterable, Sequence
+from itertools import count
+
+import numpy as np
+
+from legato.batching.split import Fits, Time
+
+Shape = tuple[int, float, int]  # clips, seconds and tokens
+
+MOST_GROWTH = 1.5  # of a batch's time; beyond it, the batch keeps its own shape
+CUTS = 24  # tried along each axis
+
+
+class Shapes:
+    """At most `most` shapes that cover the `seen` ones in little extra time, and pass `fits`."""
+
+    def __init__(self, seen: Iterable[Shape], most: int, time: Time, fits: Fits | None = None) -> None:
+        self._time = time
+        covers = {_cover(group) for group in _groups(np.array(list(seen), np.float64), most, time)}
+        self.shapes = sorted(
+            (one for one in covers if fits is None or fits(*one)), key=lambda one: time(*one)
+        )
+
+    def cover(self, shape: Shape) -> Shape | None:
+        """The cheapest that holds `shape`."""
+        for one in self.shapes:
+            if one[0] >= shape[0] and one[1] >= shape[1] and one[2] >= shape[2]:
+                return one if self._time(*one) <= MOST_GROWTH * self._time(*shape) else None
+        return None
+
+
+def _cover(group: np.ndarray) -> Shape:
+    return _shape(group.max(0))
+
+
+def _shape(sizes: Sequence[float] | np.ndarray) -> Shape:
+    return int(sizes[0]), math.ceil(sizes[1] * 100) / 100, int(sizes[2])
+
+
+def _groups(seen: np.ndarray, most: int, time: Time) -> list[np.ndarray]:
+    """Starts with one group, and keeps cutting the one where a cut saves the most."""
+    order = count()
+
+    def entry(group: np.ndarray) -> tuple[float, int, np.ndarray, list[np.ndarray]]:
+        saving, halves = _best_cut(group, time)
+        return -saving, next(order), group, halves
+
+    heap = [entry(seen)]
+    while len(heap) < most and heap[0][0] < 0:
+        for half in heapq.heappop(heap)[3]:
+            heapq.heappush(heap, entry(half))
+    return [group for _, _, group, _ in heap]
+
+
+def _best_cut(group: np.ndarray, time: Time) -> tuple[float, list[np.ndarray]]:
+    whole, best, halves = len(group) * time(*_cover(group)), 0.0, list[np.ndarray]()
+    for axis in range(3):
+        row = group[np.argsort(group[:, axis], kind="stable")]
+        before, after = np.maximum.accumulate(row), np.maximum.accumulate(row[::-1])[::-1]
+        cuts = np.flatnonzero(np.diff(row[:, axis])) + 1
+        for cut in cuts[:: len(cuts) // CUTS + 1].tolist():
+            cost = cut * time(*_shape(before[cut - 1])) + (len(row) - cut) * time(*_shape(after[cut]))
+            if whole - cost > best:
+                best, halves = whole - cost, [row[:cut], row[cut:]]
+    return best, halves

@@ -1,0 +1,60 @@
+"""Marks the parts of a network that the loop may speed up. Outside a training step the marks do nothing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, Protocol, TypeVar, cast
+
+import torch
+from torch import nn
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Runner(Protocol):
+    def __call__(self, kind: str, function: Callable[..., Any], *arguments: Any) -> Any: ...
+
+
+# Not a context variable: a checkpointed block runs again on autograd's own thread.
+_runner: Runner | None = None
+
+
+def block(method: F) -> F:
+    """A module's method that repeats, such as a layer. It is compiled once, for all layers and shapes."""
+    return _marked("block", method)
+
+
+def segment(method: F) -> F:
+    """A module's method that may be replayed as a CUDA graph.
+
+    It takes and returns tensors with the clips on their first axis, and must stay finite for a clip that is
+    all zeros. What it launches may depend on their shapes alone, and its weights serve nothing before it.
+    """
+    return _marked("segment", method)
+
+
+def _marked(kind: str, method: F) -> F:
+    @wraps(method)
+    def run(*arguments: Any) -> Any:
+        if _runner is None or torch.compiler.is_compiling():
+            return method(*arguments)
+        return _runner(kind, method, *arguments)
+
+    run.hot = kind  # type: ignore[attr-defined]
+    return cast(F, run)
+
+
+def has(network: nn.Module, kind: str) -> bool:
+    classes = {base for module in network.modules() for base in type(module).__mro__}
+    methods = (getattr(member, "__func__", member) for one in classes for member in vars(one).values())
+    return any(getattr(method, "hot", None) == kind for method in methods)
+
+
+@contextmanager
+def run_by(runner: Runner) -> Iterator[None]:
+    global _runner
+    before, _runner = _runner, runner
+    try:
+        yield
+    finally:
+        _runner = before

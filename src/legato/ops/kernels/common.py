@@ -1,0 +1,43 @@
+"""What the kernels share."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+# The logarithm of zero. A finite one spares the recursions from infinity minus infinity.
+NEVER = tl.constexpr(-1e30)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """On the device of the first argument. On the `meta` device there is nothing to compute."""
+    if not arguments[0].is_meta:
+        with torch.cuda.device_of(arguments[0]):
+            kernel[grid](*arguments, **constants)
+
+
+def lanes(count: int) -> dict[str, int]:
+    """For a kernel that holds `count` values side by side. Few sizes mean few builds."""
+    size = max(128, triton.next_power_of_2(count))
+    return {"LANES": size, "num_warps": min(16, size // 32)}
+
+
+@triton.jit
+def log_add(first, second):
+    """The sums grow into the thousands and so have 64 bits. The correction is below 1, and needs 32."""
+    gap = tl.abs(first - second).to(tl.float32)
+    return tl.maximum(first, second) + tl.log(1 + tl.exp(-gap)).to(tl.float64)
+
+
+@triton.jit
+def shifted(values, by: tl.constexpr, LANES: tl.constexpr):
+    """Lane n gets the value of lane n + by."""
+    source = tl.arange(0, LANES) + by
+    inside = (source >= 0) & (source < LANES)
+    return tl.where(inside, tl.gather(values, tl.where(inside, source, 0), 0), NEVER)
+
+
+@triton.jit
+def impossible_but(lane, chosen):
+    return tl.where(lane == chosen, 0.0, NEVER).to(tl.float64)

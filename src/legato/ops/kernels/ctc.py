@@ -1,0 +1,82 @@
+"""CTC with the lengths on the device. Lane u holds two states: the blank before label u, and the label."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from legato.ops.kernels.common import NEVER, impossible_but, lanes, launch, log_add, shifted
+
+
+class Ctc(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int
+    ) -> Tensor:
+        scores, targets = scores.contiguous(), targets.long().contiguous()
+        (clips, longest, classes), most = scores.shape, targets.shape[1]
+        losses, occupancy = scores.new_empty(clips), torch.zeros_like(scores)
+        alphas = scores.new_empty((clips, longest, 2, most + 1), dtype=torch.float64)
+        tensors = scores, targets, frames.long(), labels.long(), alphas, occupancy, losses
+        launch(align, (clips,), *tensors, longest, classes, most, blank, **lanes(most + 1))
+        ctx.save_for_backward(occupancy)
+        return losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * -incoming[:, None, None], None, None, None, None
+
+
+@triton.jit
+def _emissions(frame, token, blank, lane, labels):
+    silent = tl.where(lane <= labels, tl.load(frame + blank), NEVER)
+    spoken = tl.load(frame + token, lane < labels, NEVER)
+    return _finite(silent), _finite(spoken)
+
+
+@triton.jit
+def _finite(scores):
+    return tl.where(scores < NEVER, NEVER, scores).to(tl.float64)
+
+
+@triton.jit(do_not_specialize=["longest", "classes", "most", "blank"])
+def align(
+    scores, targets, all_frames, all_labels, alphas, occupancy, losses,
+    longest, classes, most, blank, LANES: tl.constexpr,
+):  # fmt: skip
+    clip, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    frames, labels = tl.load(all_frames + clip).to(tl.int32), tl.load(all_labels + clip).to(tl.int32)
+    token = tl.load(targets + clip * most + lane, lane < labels, 0)
+    earlier = tl.load(targets + clip * most + lane - 1, (lane > 0) & (lane < labels), -1)
+    skip = tl.where(token == earlier, NEVER, 0.0).to(tl.float64)  # equal labels need a blank between them
+
+    at_blank, at_label = impossible_but(lane, 0), impossible_but(lane, -1)
+    for frame in range(frames):
+        place = clip * longest + frame
+        silent, spoken = _emissions(scores + place * classes, token, blank, lane, labels)
+        previous = shifted(at_label, -1, LANES)
+        at_label = log_add(log_add(at_label, at_blank), previous + skip) + spoken
+        at_blank = log_add(at_blank, previous) + silent
+        tl.store(alphas + 2 * place * (most + 1) + lane, at_blank, lane <= labels)
+        tl.store(alphas + (2 * place + 1) * (most + 1) + lane, at_label, lane < labels)
+    total = tl.sum(tl.where(lane == labels, log_add(at_blank, shifted(at_label, -1, LANES)), 0.0))
+    tl.store(losses + clip, tl.where(total < NEVER / 2, float("inf"), -total).to(tl.float32))
+    tl.debug_barrier()
+
+    from_blank, from_label = impossible_but(lane, labels), impossible_but(lane, labels - 1)
+    for back in range(frames):
+        place = clip * longest + frames - 1 - back
+        at_blank = tl.load(alphas + 2 * place * (most + 1) + lane, lane <= labels, NEVER)
+        at_label = tl.load(alphas + (2 * place + 1) * (most + 1) + lane, lane < labels, NEVER)
+        blanks = tl.sum(tl.exp((at_blank + from_blank - total).to(tl.float32)))
+        tl.store(occupancy + place * classes + blank, blanks)
+        share = tl.exp((at_label + from_label - total).to(tl.float32))
+        tl.atomic_add(occupancy + place * classes + token, share, lane < labels, sem="relaxed")
+        silent, spoken = _emissions(scores + place * classes, token, blank, lane, labels)
+        silent, spoken = from_blank + silent, from_label + spoken
+        from_blank = log_add(silent, spoken)
+        from_label = log_add(spoken, shifted(log_add(silent, spoken + skip), 1, LANES))

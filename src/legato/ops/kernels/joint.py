@@ -1,0 +1,272 @@
+"""The joint network on a list of cells that only the device knows.
+
+The host launches work for the most cells that there can be, a chunk at a time. A program whose tile lies
+beyond the list's end returns at once, so cells are skipped and nothing is read back. Logits exist only in
+registers in the forward pass, and for one chunk in the backward pass.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from legato.ops.joint import FAR, Cells
+from legato.ops.kernels.common import NEVER, lanes, launch
+
+CHUNK = 2**28  # values of a chunk's hidden layer and logits
+GRAIN = 64  # widths are padded to a multiple, which spares the inner loops their masks
+PROGRAMS = 256  # that share the weights' gradient: about two for each processor of a large GPU
+
+
+class Joint:
+    """The twin of `legato.ops.joint.Joint`."""
+
+    def __init__(self, inputs: Sequence[Tensor], activation: str, dtype: torch.dtype) -> None:
+        encoded, predicted, weight, bias = inputs
+        self._real = classes, width = weight.shape
+        more_classes, more_width = -classes % (GRAIN if classes <= GRAIN else 2 * GRAIN), -width % GRAIN
+        self._encoded, self._predicted = (
+            functional.pad(part.to(dtype).flatten(0, 1), (0, more_width)).contiguous()
+            for part in (encoded, predicted)
+        )
+        self._weight = functional.pad(weight.to(dtype), (0, more_width, 0, more_classes)).contiguous()
+        self._bias = functional.pad(bias.float(), (0, more_classes), value=NEVER.value).contiguous()
+        self._activation, (self._classes, self._width) = activation, self._weight.shape
+        self._tile = 128 if dtype.itemsize == 2 else 64
+        self._by_class, self._by_width = (
+            GRAIN if size % self._tile else self._tile for size in self._weight.shape
+        )
+        self._sizes = {"CLASSES": self._classes, "WIDTH": self._width, "TILE": self._tile}
+        self._sizes |= {"DEPTH": self._tile // 2, "num_warps": self._tile // 16, "num_stages": 3}
+
+    def exits(self, cells: Cells) -> Tensor:
+        exits = self._bias.new_full((*cells.wanted.shape, 2), FAR)
+        self._normalisers = self._bias.new_empty(cells.wanted.shape)
+        for _, positions, hidden in self._chunks(cells):
+            shared = hidden, self._weight, self._bias, positions, cells.tokens, self._normalisers
+            grid = (len(positions) // self._tile,)
+            launch(score, grid, *shared, exits, cells.wanted.shape[2], SPAN=self._by_class, **self._sizes)
+        return exits
+
+    def gradients(self, cells: Cells, flows: Tensor) -> list[Tensor]:
+        size, (_, rows, longest) = self._chunk_size(cells), cells.wanted.shape
+        ranks = cells.wanted.flatten().cumsum(0)
+        slots, count = (ranks - 1).where(cells.wanted.flatten(), -1), ranks[-1:].clone()
+        blocks = self._classes // self._by_class, self._width // self._by_width
+        shares = max(1, min(PROGRAMS // (blocks[0] * blocks[1]), size // self._tile))
+        to_logits = self._weight.new_empty(size, self._classes)
+        shapes = self._encoded.shape, self._predicted.shape, (shares, *self._weight.shape)
+        encoded, predicted, weight = map(self._bias.new_zeros, shapes)
+        bias = self._bias.new_zeros(size // self._tile, self._classes)
+        for start, positions, hidden in self._chunks(cells):
+            tiles = len(positions) // self._tile
+            shared = hidden, self._weight, self._bias, positions, cells.tokens, self._normalisers
+            results = flows, to_logits, bias, longest
+            launch(unscore, (tiles * blocks[0],), *shared, *results, SPAN=self._by_class, **self._sizes)
+            spans = {"SPAN": self._by_class, "ACROSS": self._by_width, **self._sizes}
+            launch(to_weight, (*blocks, shares), hidden, to_logits, count, weight, start, size, **spans)
+            tensors = hidden, to_logits, self._weight, positions
+            named = {"SPAN": self._by_width, "ACTIVATION": self._activation, **self._sizes}
+            launch(to_hidden, (tiles * blocks[1],), *tensors, **named)
+            self._collect(encoded, hidden, slots, start, longest, rows)
+            self._collect(predicted, hidden, slots, start, 1, longest)
+        classes, width = self._real
+        return [
+            encoded[:, :width],
+            predicted[:, :width],
+            weight.sum(0)[:classes, :width],
+            bias.sum(0)[:classes],
+        ]
+
+    def _collect(
+        self, total: Tensor, chunk: Tensor, slots: Tensor, start: int, stride: int, length: int
+    ) -> None:
+        span = min(512, triton.next_power_of_2(self._width))
+        sizes = {"WIDTH": self._width, "SPAN": span, "LANES": lanes(length)["LANES"]}
+        grid = len(total), triton.cdiv(self._width, span)
+        launch(collect, grid, chunk, slots, total, start, len(chunk), stride, length, **sizes)
+
+    def _chunk_size(self, cells: Cells) -> int:
+        return triton.cdiv(min(cells.most, CHUNK // (self._classes + self._width)), self._tile) * self._tile
+
+    def _chunks(self, cells: Cells) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each chunk's first slot, its cells' positions (-1 beyond the list), and their hidden layer."""
+        size, (_, rows, longest) = self._chunk_size(cells), cells.wanted.shape
+        room = triton.cdiv(cells.most, self._tile) * self._tile
+        listed = torch.nonzero_static(cells.wanted.flatten(), size=room, fill_value=-1).view(-1)
+        hidden = self._weight.new_empty(size, self._width)
+        sizes = {"WIDTH": self._width, "TILE": self._tile, "SPAN": GRAIN, "ACTIVATION": self._activation}
+        for number, positions in enumerate(listed.split(size)):
+            tensors = hidden, self._encoded, self._predicted, positions
+            launch(activate, (len(positions) // self._tile,), *tensors, rows, longest, num_warps=8, **sizes)
+            yield number * size, positions, hidden
+
+
+@triton.jit
+def _product(left, right, LENGTH: tl.constexpr, DEPTH: tl.constexpr, STRIDE: tl.constexpr):
+    """`left` is a column of pointers to rows. `right` is a row of pointers to columns, which have STRIDE."""
+    depth = tl.arange(0, DEPTH)
+    left, right = left + depth[None, :], right + depth[:, None] * STRIDE
+    total = tl.zeros((left.shape[0], right.shape[1]), tl.float32)
+    for _ in range(LENGTH // DEPTH):
+        total = tl.dot(tl.load(left), tl.load(right), total, input_precision="ieee")
+        left, right = left + DEPTH, right + DEPTH * STRIDE
+    return total
+
+
+@triton.jit(do_not_specialize=["rows", "longest"])
+def activate(
+    hidden, encoded, predicted, positions, rows, longest,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr, ACTIVATION: tl.constexpr,
+):  # fmt: skip
+    first = tl.program_id(0).to(tl.int64) * TILE
+    if tl.load(positions + first) < 0:
+        return
+    slot = first + tl.arange(0, TILE)[:, None]
+    position = tl.load(positions + slot)
+    label_row = position // longest
+    frame_row = label_row // rows * longest + position % longest
+    for start in range(0, WIDTH, SPAN):
+        column = start + tl.arange(0, SPAN)[None, :]
+        values = tl.load(encoded + frame_row * WIDTH + column, position >= 0, 0.0).to(tl.float32)
+        values += tl.load(predicted + label_row * WIDTH + column, position >= 0, 0.0).to(tl.float32)
+        if ACTIVATION == "tanh":
+            values = 2 * tl.sigmoid(2 * values) - 1
+        elif ACTIVATION == "sigmoid":
+            values = tl.sigmoid(values)
+        elif ACTIVATION == "relu":
+            values = tl.where(values < 0, 0.0, values)
+        tl.store(hidden + slot * WIDTH + column, values)
+
+
+@triton.jit
+def _cells(positions, tokens, slot, longest):
+    position = tl.load(positions + slot)
+    pair = tokens + 2 * (tl.maximum(position, 0) // longest)
+    return position, position >= 0, tl.load(pair).to(tl.int32), tl.load(pair + 1).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["longest"])
+def score(
+    hidden, weight, bias, positions, tokens, normalisers, exits, longest,
+    CLASSES: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    first = tl.program_id(0).to(tl.int64) * TILE
+    if tl.load(positions + first) < 0:
+        return
+    slot = first + tl.arange(0, TILE)
+    position, live, blank, label = _cells(positions, tokens, slot, longest)
+    top, total = tl.full((TILE,), NEVER, tl.float32), tl.zeros((TILE,), tl.float32)
+    for_blank, for_label = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+    for start in range(0, CLASSES, SPAN):
+        token = start + tl.arange(0, SPAN)[None, :]
+        logits = _product(hidden + slot[:, None] * WIDTH, weight + token * WIDTH, WIDTH, DEPTH, 1)
+        logits += tl.load(bias + token)
+        higher = tl.maximum(top, tl.max(logits, 1))
+        total = total * tl.exp(top - higher) + tl.sum(tl.exp(logits - higher[:, None]), 1)
+        top = higher
+        for_blank += tl.sum(tl.where(token == blank[:, None], logits, 0.0), 1)
+        for_label += tl.sum(tl.where(token == label[:, None], logits, 0.0), 1)
+    normaliser = top + tl.log(total)
+    tl.store(normalisers + position, normaliser, live)
+    tl.store(exits + 2 * position, for_blank - normaliser, live)
+    tl.store(exits + 2 * position + 1, for_label - normaliser, live)
+
+
+@triton.jit(do_not_specialize=["longest"])
+def unscore(
+    hidden, weight, bias, positions, tokens, normalisers, flows, to_logits, to_bias, longest,
+    CLASSES: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    tile = tl.program_id(0).to(tl.int64) // (CLASSES // SPAN)
+    if tl.load(positions + tile * TILE) < 0:
+        return
+    slot = tile * TILE + tl.arange(0, TILE)[:, None]
+    token = tl.program_id(0) % (CLASSES // SPAN) * SPAN + tl.arange(0, SPAN)[None, :]
+    logits = _product(hidden + slot * WIDTH, weight + token * WIDTH, WIDTH, DEPTH, 1) + tl.load(bias + token)
+    position, live, blank, label = _cells(positions, tokens, slot, longest)
+    by_blank, by_label = (
+        tl.load(flows + 2 * position, live, 0.0),
+        tl.load(flows + 2 * position + 1, live, 0.0),
+    )
+    gradient = tl.exp(logits - tl.load(normalisers + position, live, -NEVER)) * (by_blank + by_label)
+    gradient -= tl.where(token == blank, by_blank, 0.0) + tl.where(token == label, by_label, 0.0)
+    tl.store(to_logits + slot * CLASSES + token, gradient)
+    sums = to_bias + tile * CLASSES + token
+    tl.store(sums, tl.load(sums) + tl.sum(gradient, 0)[None, :])
+
+
+@triton.jit(do_not_specialize=["start", "size"])
+def to_weight(
+    hidden, to_logits, count, sums, start, size,
+    CLASSES: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr,
+    ACROSS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """Each share of the cells has its own sum, so there are no atomics and the result is repeatable."""
+    live = tl.minimum(tl.load(count) - start, size).to(tl.int32)
+    if live <= 0:
+        return
+    share, steps = tl.program_id(2), tl.cdiv(live, DEPTH)
+    each = tl.cdiv(steps, tl.num_programs(2))
+    token = tl.program_id(0) * SPAN + tl.arange(0, SPAN)
+    column = tl.program_id(1) * ACROSS + tl.arange(0, ACROSS)
+    slot = (share * each * DEPTH + tl.arange(0, DEPTH)).to(tl.int64)
+    left, right = (
+        to_logits + slot[None, :] * CLASSES + token[:, None],
+        hidden + slot[:, None] * WIDTH + column,
+    )
+    total = tl.zeros((SPAN, ACROSS), tl.float32)
+    for _ in range(tl.minimum(each, steps - share * each)):
+        total = tl.dot(tl.load(left), tl.load(right), total, input_precision="ieee")
+        left, right = left + DEPTH * CLASSES, right + DEPTH * WIDTH
+    place = sums + (share.to(tl.int64) * CLASSES + token[:, None]) * WIDTH + column
+    tl.store(place, tl.load(place) + total)
+
+
+@triton.jit
+def to_hidden(
+    hidden, to_logits, weight, positions,
+    CLASSES: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr, DEPTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+):  # fmt: skip
+    """Replaces the hidden layer by the gradient of what went into its activation."""
+    first = tl.program_id(0).to(tl.int64) // (WIDTH // SPAN) * TILE
+    if tl.load(positions + first) < 0:
+        return
+    slot = first + tl.arange(0, TILE)[:, None]
+    column = tl.program_id(0) % (WIDTH // SPAN) * SPAN + tl.arange(0, SPAN)[None, :]
+    gradient = _product(to_logits + slot * CLASSES, weight + column, CLASSES, DEPTH, WIDTH)
+    values = tl.load(hidden + slot * WIDTH + column).to(tl.float32)
+    if ACTIVATION == "tanh":
+        gradient *= 1 - values * values
+    elif ACTIVATION == "sigmoid":
+        gradient *= values * (1 - values)
+    elif ACTIVATION == "relu":
+        gradient = tl.where(values > 0, gradient, 0.0)
+    tl.store(hidden + slot * WIDTH + column, gradient)
+
+
+@triton.jit(do_not_specialize=["start", "size", "stride", "length"])
+def collect(
+    chunk, slots, totals, start, size, stride, length,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, LANES: tl.constexpr,
+):  # fmt: skip
+    """Sums the chunk's rows along one line of the lattice, whose `length` cells lie `stride` apart."""
+    line, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    slots += line // stride * stride * length + line % stride
+    slot = tl.load(slots + lane * stride, lane < length, -1) - start
+    here = (slot >= 0) & (slot < size)
+    first, last = tl.min(tl.where(here, lane, LANES)), tl.max(tl.where(here, lane, -1))
+    if last < 0:
+        return
+    column = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    total = tl.zeros((8, SPAN), tl.float32)
+    for begin in range(first, last + 1, 8):
+        few = begin + tl.arange(0, 8)[:, None]
+        rows = tl.load(slots + few * stride, few <= last, -1) - start
+        total += tl.load(chunk + rows * WIDTH + column, (rows >= 0) & (column < WIDTH), 0.0).to(tl.float32)
+    place = totals + line * WIDTH + column
+    tl.store(place, tl.load(place, column < WIDTH) + tl.sum(total, 0), column < WIDTH)

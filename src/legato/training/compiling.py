@@ -1,0 +1,48 @@
+"""Compiles a network block by block, so the cost is that of one layer, and once for all shapes."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from legato.files import cache_folder
+from legato.ops.gate import last_line
+from legato.progress import log
+
+
+class Compiler:
+    def __init__(self) -> None:
+        import torch._dynamo  # seconds, which a run that never compiles should not pay
+
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self.failed = False
+        # Backward is built along with forward, where a failure can still be answered.
+        torch._functorch.config.force_non_lazy_backward_lowering = True
+
+    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self.failed:
+            return function(*arguments)
+        if function not in self._compiled:
+            self._compiled[function] = torch.compile(function, fullgraph=True)
+        for tensor in arguments:
+            if isinstance(tensor, Tensor):
+                torch._dynamo.maybe_mark_dynamic(tensor, list(range(max(1, tensor.ndim - 1))))
+        try:
+            return self._compiled[function](*arguments)
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+            if isinstance(inner := getattr(error, "inner_exception", error), torch.OutOfMemoryError):
+                raise inner from None
+            self.failed = True
+            log.warning(f"torch.compile failed, so the run goes on without it. {last_line(inner)}")
+        return function(*arguments)
+
+
+def keep_compiled_kernels() -> None:
+    """PyTorch's own place for them is the temporary folder, which a cluster wipes after each job."""
+    if "TORCHINDUCTOR_CACHE_DIR" not in _CHOSEN:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")
+
+
+_CHOSEN = frozenset(os.environ)  # PyTorch sets that variable itself, when it first needs the folder

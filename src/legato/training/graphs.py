@@ -1,0 +1,185 @@
+"""Replays a segment's forward and backward passes as two CUDA graphs for each shape.
+
+All of a segment's graphs share one pool of memory and one set of buffers for what goes in and out, so a new
+shape costs time once and next to no memory. That is safe because a segment's backward pass ends before its
+next forward pass begins.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+SPARE = 1.25  # a buffer that grows leaves its predecessor with the older graphs, so it should grow seldom
+
+Run = Callable[..., tuple[Tensor, ...]]
+
+
+class CaptureError(Exception):
+    pass
+
+
+class Segment:
+    """`run` takes and returns tensors with the clips on their first axis. `module` holds its weights."""
+
+    def __init__(self, module: nn.Module, stream: torch.cuda.Stream) -> None:
+        self.module, self.stream, self.pool = module, stream, torch.cuda.graph_pool_handle()
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._graphs: dict[Hashable, _Graphs] = {}
+
+    def __call__(self, run: Run, key: Hashable, inputs: Sequence[Tensor], rows: int) -> tuple[Tensor, ...]:
+        key = key, rows, *((tensor.shape[1:], tensor.dtype, tensor.requires_grad) for tensor in inputs)
+        if key not in self._graphs:
+            self._graphs[key] = _Graphs(self, run, inputs, rows)
+        graphs = self._graphs[key]
+        return _Replay.apply(graphs, *inputs, *graphs.weights)
+
+    def buffer(self, name: Hashable, shape: Sequence[int], like: Tensor) -> Tensor:
+        size, held = torch.Size(shape).numel(), self._buffers.get(name := (name, like.dtype))
+        if held is None or len(held) < size:
+            held = self._buffers[name] = like.new_zeros(size if held is None else int(SPARE * size))
+        return held[:size].view(*shape).data  # with a version counter of its own
+
+
+class _Graphs:
+    def __init__(self, segment: Segment, run: Run, inputs: Sequence[Tensor], rows: int) -> None:
+        self._segment = segment
+        self.inputs = self._places("input", inputs, rows)
+        _fill(self.inputs, inputs)
+        for place, tensor in zip(self.inputs, inputs, strict=True):
+            place.requires_grad_(tensor.requires_grad)
+        with _on(segment.stream), _leaving_no_trace(segment):
+            outputs = self._rehearse(run)
+        self.outputs, self.incoming = (self._places(name, outputs, rows) for name in ("output", "incoming"))
+        self.outgoing = self._places("outgoing", self._varying, rows)
+        size = sum(weight.numel() for weight in self.weights)
+        self.flat = segment.buffer("weights", [size], (self.weights or self.outputs)[0])
+        del outputs
+        self._capture(run)
+
+    def _places(self, name: str, tensors: Sequence[Tensor], rows: int) -> list[Tensor]:
+        return [self._segment.buffer((name, n), (rows, *x.shape[1:]), x) for n, x in enumerate(tensors)]
+
+    def _rehearse(self, run: Run) -> list[Tensor]:
+        """Builds the kernels and plans, which a capture may not, and shows which weights take part."""
+        weights = [weight for weight in self._segment.module.parameters() if weight.requires_grad]
+        self._varying = [tensor for tensor in self.inputs if tensor.requires_grad]
+        outputs = run(*self.inputs)
+        self.learning = [output.requires_grad for output in outputs]
+        found = self._gradients(outputs, [output.detach() for output in outputs], [*weights, *self._varying])
+        self.weights = [w for w, gradient in zip(weights, found, strict=False) if gradient is not None]
+        return [output.detach() for output in outputs]
+
+    def _gradients(
+        self, outputs: Sequence[Tensor], incoming: Sequence[Tensor], sources: list[Tensor]
+    ) -> Sequence[Tensor | None]:
+        pairs = [pair for pair in zip(outputs, incoming, strict=True) if pair[0].requires_grad]
+        if not pairs:
+            return []
+        with torch.autocast("cuda", enabled=False):
+            ends, gradients = zip(*pairs, strict=True)
+            return torch.autograd.grad(ends, sources, gradients, allow_unused=True)
+
+    def _capture(self, run: Run) -> None:
+        self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        with _capturing(self.forward, self._segment):
+            outputs = run(*self.inputs)
+            _fill(self.outputs, outputs)
+        if any(self.learning):
+            with _capturing(self.backward, self._segment):
+                found = self._gradients(outputs, self.incoming, [*self.weights, *self._varying])
+                places = zip([*_views(self.flat, self.weights), *self.outgoing], found, strict=True)
+                pairs = [
+                    (place, torch.zeros_like(place) if x is None else x.contiguous()) for place, x in places
+                ]
+                torch._foreach_copy_([place for place, _ in pairs], [gradient for _, gradient in pairs])
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graphs: _Graphs, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.graphs, ctx.clips = graphs, len(tensors[0])
+        _fill(graphs.inputs, tensors[: len(graphs.inputs)])
+        graphs.forward.replay()
+        outputs = tuple(output[: ctx.clips].clone() for output in graphs.outputs)
+        ctx.mark_non_differentiable(
+            *(x for x, learns in zip(outputs, graphs.learning, strict=True) if not learns)
+        )
+        return outputs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        graphs = ctx.graphs
+        _fill(graphs.incoming, incoming)
+        graphs.backward.replay()
+        outgoing = (gradient[: ctx.clips].clone() for gradient in graphs.outgoing)
+        to_inputs = [next(outgoing) if tensor.requires_grad else None for tensor in graphs.inputs]
+        return None, *to_inputs, *_views(graphs.flat.clone(), graphs.weights)
+
+
+@torch.no_grad()
+def _fill(places: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    for place, tensor in zip(places, tensors, strict=True):
+        place[: len(tensor)].copy_(tensor)
+        if len(tensor) < len(place):
+            place[len(tensor) :].zero_()
+
+
+def _views(flat: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._utils._unflatten_dense_tensors(flat, weights)
+
+
+@contextmanager
+def _on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Autocast keeps the weights that it has cast, and a graph must cast them itself."""
+    usual, caching = torch.cuda.current_stream(), torch.is_autocast_cache_enabled()
+    stream.wait_stream(usual)
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caching)
+        usual.wait_stream(stream)
+
+
+@contextmanager
+def _leaving_no_trace(segment: Segment) -> Iterator[None]:
+    saved = segment.module.state_dict()
+    buffers = [(buffer, buffer.clone()) for name, buffer in segment.module.named_buffers() if name in saved]
+    try:
+        with torch.random.fork_rng([segment.stream.device]):
+            yield
+    finally:
+        for buffer, old in buffers:
+            buffer.copy_(old)
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, segment: Segment) -> Iterator[None]:
+    """The feed's thread goes on copying meanwhile, which only the `thread_local` mode allows."""
+    try:
+        with _on(segment.stream):
+            graph.capture_begin(segment.pool, capture_error_mode="thread_local")
+            try:
+                yield
+            finally:
+                graph.capture_end()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        _end_generators_capture(segment)
+        raise CaptureError from error.__context__ or error
+
+
+def _end_generators_capture(segment: Segment) -> None:
+    """A capture that fails leaves the random generator waiting for its end. One that succeeds ends it."""
+    with torch.cuda.stream(segment.stream):
+        (graph := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=segment.stream.device)
+        graph.capture_end()

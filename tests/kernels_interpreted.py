@@ -1,0 +1,47 @@
+"""Each kernel against its twin, under Triton's interpreter, which has no bf16. test_kernels.py runs this."""
+
+import pytest
+import torch
+from test_transducer_loss import problem, with_gradients
+
+from legato import transducer_loss
+from legato.ops import ctc, lattice, relative, transducer
+from legato.ops.gate import forcing
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+
+@pytest.mark.parametrize(
+    ("module", "dtype", "sizes"),
+    [
+        (ctc, torch.float32, ()),
+        (lattice, torch.float32, ()),
+        (relative, torch.float32, (2, 36)),
+        (relative, torch.float16, (1, 8)),
+        (transducer, torch.float32, (130, 70, "tanh")),
+        (transducer, torch.float16, (200, 128, "tanh")),
+        *((transducer, torch.float32, (5, 4, name)) for name in ("relu", "sigmoid", "identity")),
+    ],
+)
+def test_a_kernel_equals_its_twin(module, dtype, sizes):
+    assert module.GATE.difference(CPU, dtype, *sizes) < (1e-5 if dtype == torch.float32 else 4e-3)
+
+
+def test_chunks_skipped_cells_and_spoilt_padding_change_nothing(monkeypatch):
+    monkeypatch.setattr("legato.ops.kernels.joint.CHUNK", 128 * 128)
+    inputs, (targets, frames, labels) = problem([(30, 9), (4, 0), (17, 12)], blank=2, dtype=torch.float32)
+    expected = with_gradients(transducer_loss(*inputs, targets, frames, labels, 2), inputs)
+    with torch.no_grad():
+        inputs[0][1, 4:], inputs[1][0, 10:], targets[0, 9:] = torch.nan, torch.inf, -1
+    with forcing(True):
+        found = with_gradients(transducer_loss(*inputs, targets, frames, labels, 2), inputs)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_ctc_is_infinite_where_no_alignment_exists_and_shows_a_nan():
+    scores = torch.randn(3, 4, 5).log_softmax(2)
+    scores[2, 1] = torch.nan
+    with forcing(True):
+        losses = ctc.ctc_loss(scores, torch.ones(3, 3), torch.tensor([4, 4, 4]), torch.tensor([3, 2, 2]), 0)
+    assert losses[0].isposinf() and losses[1].isfinite() and losses[2].isnan()
