@@ -17,6 +17,7 @@ import legato
 from benchmarks import made_up
 from legato.api.building import model_of, new_task
 from legato.api.screening import check
+from legato.batching.feed import trimmed
 from legato.distributed.devices import device_for
 from legato.doctor.meter import Meter
 from legato.ops.gate import forcing
@@ -47,6 +48,8 @@ CASES = {
     "streaming-convnet": Case("streaming-convnet", 800, 80),
     "whisper": Case("whisper", 200, 50, {"model.language": None, "model.task": None}),
     "wav2vec2": Case("wav2vec2", 200, 80),
+    "tacotron2": Case("tacotron2", 300, 60, {"model.reduction": [[0, 2]]}, compiles=True, longest=10),
+    "xtts": Case("xtts", 200, 80, compiles=True, longest=11),
 }
 CHECKPOINTS = {"whisper": made_up.write_whisper_small, "wav2vec2": made_up.write_wav2vec2_base}
 
@@ -71,7 +74,9 @@ class Timed:
 
 def with_legato(case: Case, source: Path, settings: dict, out: Path) -> Timed:
     logging.getLogger("legato").setLevel(logging.WARNING)
-    legato.train(case.recipe, source, out=out, settings=settings | {"train.steps": case.steps + 1}, ranks=1)
+    init = made_up.write_dvae(source, out.with_name("dvae")) if case.recipe == "xtts" else None
+    settings = settings | {"train.steps": case.steps + 1, "train.epochs": None}
+    legato.train(case.recipe, source, out=out, settings=settings, ranks=1, init=init)
     start, *events = read_events(out / "trace" / "rank-0.jsonl")
     first, *_, last = steps = [event for event in events if event["kind"] == "step"][case.steps // 2 :]
     began, ended = (start["unix_time"] + step["start"] for step in (first, last))
@@ -84,6 +89,7 @@ def with_plain_loop(case: Case, source: Path, settings: dict, out: Path) -> Time
     clips = Mix(open_source(source, model_of(recipe).sample_rate))
     task = new_task(model_of(recipe), clips).to(device).train()
     checked = check(task, clips, recipe)
+    clips = trimmed(clips, task.columns())
     plan = legato.Plan(clips.seconds, checked.tokens, case.batch_seconds, use=checked.screening.usable)
     few = range(max(3, case.steps // 10))
     batches = list(legato.Feed(clips, plan, steps=few, device=device, columns=task.columns()))

@@ -69,3 +69,9 @@ def write_wav2vec2_base(folder: Path) -> Path:
     transformers.Wav2Vec2Model(transformers.Wav2Vec2Config()).save_pretrained(folder)
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
     return folder
+
+
+def write_dvae(source: Path, folder: Path) -> Path:
+    """All but untrained. The codes' values do not change the time of a step of XTTS."""
+    legato.train("dvae-tiny", source, out=folder, settings={"train.steps": 1}, ranks=1)
+    return folder

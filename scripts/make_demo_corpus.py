@@ -1,8 +1,10 @@
 """Synthesises the demo's corpus with eSpeak NG: `python scripts/make_demo_corpus.py`.
 
 Each voice reads short commands into one Opus file. No voice, and no sentence, is in two splits.
+With `--voices` it makes a corpus for synthesis, in which the same few voices read every split, steadily.
 """
 
+import argparse
 import io
 import json
 import random
@@ -49,9 +51,10 @@ def new_sentence(draw: random.Random, said: set[str]) -> str:
             return text
 
 
-def speak(text: str, voice: str, draw: random.Random) -> np.ndarray:
-    manner = ["-s", str(draw.randint(150, 200)), "-p", str(draw.randint(30, 70))]
-    command = ["espeak-ng", "--stdout", "-z", "-v", f"{draw.choice(ACCENTS)}+{voice}", *manner, text]
+def speak(text: str, voice: str, draw: random.Random | None) -> np.ndarray:
+    manner = ["-s", str(draw.randint(150, 200)), "-p", str(draw.randint(30, 70))] if draw else []
+    accent = draw.choice(ACCENTS) if draw else ACCENTS[0]
+    command = ["espeak-ng", "--stdout", "-z", "-v", f"{accent}+{voice}", *manner, text]
     wav = subprocess.run(command, capture_output=True, check=True).stdout
     samples, native = soundfile.read(io.BytesIO(wav), dtype="float32")
     speech = np.pad(soxr.resample(samples, native, RATE) * 0.7, RATE // 8)
@@ -66,23 +69,36 @@ def write_opus(path: Path, samples: np.ndarray) -> None:
         file.mux([*track.encode(frame), *track.encode(None)])
 
 
-def record(voice: str, draw: random.Random, said: set[str]) -> list[dict]:
-    path, rows, clips = OUT / f"{voice.lower()}.opus", [], []
-    for _ in range(CLIPS_PER_VOICE):
+def record(
+    path: Path, voice: str, count: int, steady: bool, draw: random.Random, said: set[str]
+) -> list[dict]:
+    rows, clips = [], []
+    for _ in range(count):
         text, offset = new_sentence(draw, said), sum(map(len, clips)) / RATE
-        clips.append(speak(text, voice, draw))
+        clips.append(speak(text, voice, None if steady else draw))
         span = {"offset": offset, "duration": len(clips[-1]) / RATE}
-        rows.append({"audio_filepath": path.name, **span, "text": text, "speaker": path.stem})
+        rows.append({"audio_filepath": path.name, **span, "text": text, "speaker": voice.lower()})
     write_opus(path, np.concatenate(clips))
     return rows
 
 
 def main() -> None:
-    OUT.mkdir(exist_ok=True)
-    draw, said = random.Random(0), set()
-    for split, voices in VOICES.items():
-        rows = [row for voice in voices.split() for row in record(voice, draw, said)]
-        (OUT / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=OUT)
+    parser.add_argument("--voices", nargs="+", help="such as m3 f3")
+    parser.add_argument("--clips", type=int, default=1000, help="that each of those reads for training")
+    chosen = parser.parse_args()
+    if chosen.voices and chosen.out == OUT:
+        parser.error("--voices needs --out")
+    chosen.out.mkdir(parents=True, exist_ok=True)
+    draw, said, steady = random.Random(0), set(), bool(chosen.voices)
+    # Some patterns have few sentences, which the held-out splits must draw before training uses them up.
+    for split in reversed(VOICES) if steady else VOICES:
+        count, rows = chosen.clips if steady and split == "train" else CLIPS_PER_VOICE, []
+        for voice in chosen.voices or VOICES[split].split():
+            path = chosen.out / (f"{voice}-{split}.opus" if steady else f"{voice}.opus").lower()
+            rows += record(path, voice, count, steady, draw, said)
+        (chosen.out / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         print(f"{split}: {len(rows)} clips, {sum(row['duration'] for row in rows) / 60:.1f} min")
 
 

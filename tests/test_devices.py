@@ -17,6 +17,11 @@ from legato.api.budget import agreed
 from legato.api.run_folder import Choices
 from legato.distributed.devices import device_for
 from legato.distributed.world import World
+from legato.models.tacotron.task import Tacotron
+from legato.models.xtts.dvae import Codec
+from legato.models.xtts.spelling import Spelling
+from legato.models.xtts.starting import STAND_IN
+from legato.models.xtts.task import Frozen, Xtts
 from legato.ops.gate import forcing
 from legato.recipes.loading import load_recipe
 from legato.text.tokenizers import Characters
@@ -52,6 +57,16 @@ def pretrained(name, write, settings=None):
     return make
 
 
+def tacotron(name):
+    quiet = {"model.audio.trim_db": None, "model.loss.ssim": 0.25}
+    return lambda _: Tacotron(load_recipe(name, quiet).model, "\x03 adefimor", [])
+
+
+def xtts(_):
+    frozen = Frozen(Spelling.learn(["do re mi fa"], "en", 20), Codec(STAND_IN), None)
+    return Xtts(load_recipe("xtts-tiny", {"model.layers": 1}).model, frozen)
+
+
 FAMILIES = {
     "conformer-ctc": scratch("conformer-ctc-tiny", SMALL),
     "conformer-transducer": scratch("conformer-transducer-tiny", SMALL),
@@ -60,6 +75,10 @@ FAMILIES = {
     "streaming-convnet": scratch("streaming-convnet-tiny"),
     "whisper": pretrained("whisper", "write_whisper"),
     "wav2vec2": pretrained("wav2vec2", "write_wav2vec2", {"model.layer_drop": 0, "model.dropout": 0}),
+    "tacotron": tacotron("tacotron-tiny"),
+    "tacotron2": tacotron("tacotron2-tiny"),
+    "dvae": lambda _: load_recipe("dvae-tiny").model.start(None, None),
+    "xtts": xtts,
 }
 
 

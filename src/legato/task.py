@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+SPAN = "span"  # a column of this name holds a first sample and a count, and batches then have only that part
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Sizes:
 
     samples: np.ndarray
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    keys: np.ndarray | None = None  # as in a Batch, if the clips are those of an update
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -44,9 +47,9 @@ class Batch:
     keys: Tensor  # (clips,) int64 seeds that depend only on the run's seed, the epoch and the clip
     columns: Mapping[str, Padded] = field(default_factory=dict)
     phase: str = "main"
-    rows: int = (
-        0  # if the plan rounded the shape up, its number of clips; the tensors have only the real ones
-    )
+    # If the plan rounded the shape up, its number of clips. The tensors have only the real ones.
+    rows: int = 0
+    host_keys: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -54,7 +57,7 @@ class Batch:
     @property
     def sizes(self) -> Sizes:
         columns = {name: column.host_lengths.numpy() for name, column in self.columns.items()}
-        return Sizes(self.host_lengths.numpy(), columns)
+        return Sizes(self.host_lengths.numpy(), columns, self.host_keys)
 
 
 class Loss(dict[str, Tensor]):
@@ -67,11 +70,12 @@ class Column:
 
     `compute` takes some of the store's clips (each has `id`, `text`, `speaker`, `seconds` and `audio()`)
     and returns an array for each, whose first axis may vary. `settings` is any JSON value that changes
-    whenever the result would.
+    whenever the result would. With `parallel`, several threads call `compute` at once.
     """
 
     compute: Callable[[Sequence[Any]], Sequence[Any]]
     settings: Any
+    parallel: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,19 @@ class Score:
 
     measures: dict[str, tuple[float, float]]
     samples: list[dict[str, str]] = field(default_factory=list)  # for people to read; each has an "id"
+
+
+class Picture(NamedTuple):
+    values: Tensor  # (time, anything), on the CPU
+    range: tuple[float, float]  # of the values, from dark to light
+
+
+class Sound(NamedTuple):
+    make: Callable[[], Tensor]  # of samples on the CPU; it runs on another thread while training goes on
+    sample_rate: int
+
+
+Exhibit = Picture | Sound
 
 
 class Task(nn.Module):
@@ -142,6 +159,10 @@ class Task(nn.Module):
                 terms = self(replace(batch, phase=phase.name))
             measures |= {name: (float(term), float(counts[name])) for name, term in terms.items()}
         return Score(measures)
+
+    def exhibits(self, batch: Batch) -> Sequence[Mapping[str, Exhibit]]:
+        """For each of a few held-out clips, named things to see and hear."""
+        return []
 
 
 @runtime_checkable

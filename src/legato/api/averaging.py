@@ -30,7 +30,9 @@ def average(run: PathLike, out: PathLike, best: int | None = None) -> list[int]:
         for name, weight in publish(read_tensors(path)).items():
             mean[name] = mean[name].lerp(weight, 1 / count) if weight.is_floating_point() else mean[name]
     with atomic(out) as folder:
-        shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors", f"*{PARTIAL}"))
+        shutil.copytree(
+            model, folder, ignore=shutil.ignore_patterns(WEIGHTS, TRANSFORMERS_WEIGHTS, f"*{PARTIAL}")
+        )
         path = folder / (TRANSFORMERS_WEIGHTS if isinstance(settings, PretrainedSettings) else WEIGHTS)
         write_tensors(mean, path)
         shutil.copymode(first, path)

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from legato.errors import LegatoError
+from legato.models.family import ModelSettings, ShippedTask
 from legato.models.pretrained.base import PretrainedSettings
-from legato.models.recognition import RecogniserSettings, RecognitionTask
 from legato.models.scratch import ScratchSettings
+from legato.models.synthesis import SynthesisSettings
 from legato.progress import log
 from legato.recipes.schema import Recipe
 from legato.store.mix import Mix
@@ -14,7 +15,7 @@ from legato.text.learning import make_tokenizer
 from legato.text.tokenizers import Tokenizer
 
 
-def model_of(recipe: Recipe) -> RecogniserSettings:
+def model_of(recipe: Recipe) -> ModelSettings:
     if recipe.model is None:
         raise LegatoError("The recipe has no model. Start it with a line such as `extends: conformer-ctc`.")
     return recipe.model
@@ -29,7 +30,9 @@ def tokenizer_for(model: ScratchSettings, clips: Mix) -> Tokenizer:
     return make_tokenizer(model.text, clips.texts())
 
 
-def new_task(model: RecogniserSettings, clips: Mix) -> RecognitionTask:
+def new_task(model: ModelSettings, clips: Mix) -> ShippedTask:
+    if isinstance(model, SynthesisSettings):
+        return model.start(clips, None)
     if isinstance(model, ScratchSettings):
         return model.build(tokenizer_for(model, clips))
     assert isinstance(model, PretrainedSettings)
@@ -38,8 +41,10 @@ def new_task(model: RecogniserSettings, clips: Mix) -> RecognitionTask:
     return task
 
 
-def saved_task(model: RecogniserSettings, folder: Path) -> RecognitionTask:
+def saved_task(model: ModelSettings, folder: Path) -> ShippedTask:
     """A pretrained one comes with the folder's weights. Any other has yet to load some."""
+    if isinstance(model, SynthesisSettings):
+        return model.reopen(folder)
     if isinstance(model, ScratchSettings):
         return model.build(saved_tokenizer(folder, model.text.lowercase))
     assert isinstance(model, PretrainedSettings)

@@ -40,7 +40,7 @@ FIRST_STRIDE, HALVINGS = (0.25, 1.0), 2
 Row = dict[str, Any]
 
 
-def _score_all(task: Task, store: Store, device: torch.device, score: Callable[[Batch], Score]) -> Row:
+def score_all(task: Task, store: Store, device: torch.device, score: Callable[[Batch], Score]) -> Row:
     world = World(device)
     scorer = Scorer(task, store, world, fits_within(task, memory_budget(task, world)), score)
     with share_of_cores(), Bar("Scoring", scorer.steps) as bar:
@@ -64,7 +64,7 @@ def evaluate(
 
     with ExitStack() as held:  # a file that cannot be written should fail before the work
         file = held.enter_context(_new_lines(Path(hypotheses), held)) if hypotheses else None
-        measures = _score_all(task, store, device, keep_rows)
+        measures = score_all(task, store, device, keep_rows)
         ordered = [rows[position] for position in sorted(rows)]
         if file is not None:
             file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in ordered)
@@ -130,5 +130,5 @@ def _scores(task: CtcTask, store: Store, device: torch.device) -> tuple[list[str
         scores.extend(task.clip_scores(*task.listen(batch.audio, batch.lengths)))
         return Score({})
 
-    _score_all(task, store, device, keep)
+    score_all(task, store, device, keep)
     return references, scores

@@ -1,4 +1,4 @@
-"""`legato.export`: a model for use without Legato, as ONNX or as a folder for transformers."""
+"""`legato.export`: a model for use without Legato, as ONNX or as a folder for another library."""
 
 import json
 import logging
@@ -26,6 +26,8 @@ from legato.models.conformer.transducer import ConformerTransducer
 from legato.models.ctc import CtcTask
 from legato.models.pretrained.base import PretrainedTask
 from legato.models.recognition import RecognitionTask
+from legato.models.xtts.coqui import write_for_coqui
+from legato.models.xtts.task import Xtts
 
 TOLERANCE = 2e-3  # of an output's largest value
 # The (clips, seconds) that are traced, and those that ONNX Runtime is then checked on.
@@ -44,8 +46,17 @@ class Graph:
 
 
 def export(model: PathLike, out: PathLike) -> list[Path]:
-    """Write `out`, and return its files. Whisper and wav2vec2 become folders, unless `out` ends in .onnx."""
+    """Write `out`, and return its files. Whisper, wav2vec2 and XTTS become folders, unless it is .onnx."""
     out, task = Path(out), load(model, "cpu").task
+    if isinstance(task, Xtts) and out.suffix != ".onnx":
+        check_free(out)
+        with atomic(out) as temporary:
+            write_for_coqui(task, temporary)
+        return sorted(out.iterdir())
+    if not isinstance(task, RecognitionTask):
+        raise LegatoError(
+            "Of the models that speak, XTTS can be exported, to a folder. `legato.load` runs all."
+        )
     if isinstance(task, PretrainedTask) and out.suffix != ".onnx":
         if not is_own(Path(model)):
             raise LegatoError(f"transformers loads {model} as it is. Only a run of Legato's needs this.")

@@ -12,7 +12,7 @@ from legato.api import budget
 from legato.api.building import model_of, new_task
 from legato.api.screening import check
 from legato.api.setup import make_plan
-from legato.batching.feed import Feed
+from legato.batching.feed import Feed, trimmed
 from legato.batching.plan import MicroBatch, Plan
 from legato.distributed.devices import cuda_clock, device_for, share_of_cores
 from legato.distributed.link import Step
@@ -86,6 +86,7 @@ class _Forecast:
         self._clips = Mix([open_source(source, model.sample_rate) for source in sources])
         self._device = device_for()
         self._task = new_task(model, self._clips).to(self._device)
+        self._clips = trimmed(self._clips, self._task.columns())
         self._checked = checked = check(self._task, self._clips, recipe)
         checked.screening.require(recipe.check.most_lost)
         imagined, usable = World(self._device, ranks=cluster.ranks), checked.screening.usable

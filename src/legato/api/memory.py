@@ -15,6 +15,7 @@ from legato.training.precision import Precision
 
 TRIAL_SHARE = 0.5  # of the budget, by the estimate: large enough that fixed costs do not mislead
 MOST_CLIPS = 512
+LAST_STAGE = 2**62  # a step; a task whose work changes over the run usually ends with the most
 
 
 class Meter(Protocol):
@@ -79,6 +80,7 @@ class Trial:
         use[clips] = True
         plan = Plan(self._clips.seconds, self._tokens, batch_seconds=1e12, use=use)
         (batch,) = Feed(self._clips, plan, device=self._device, columns=self._task.columns())
+        batch = replace(batch, step=LAST_STAGE)
         buffers = [(buffer, buffer.clone()) for buffer in self._task.buffers()]
         try:
             return self._meter.peak(lambda: self._pass(batch))

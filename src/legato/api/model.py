@@ -13,8 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from legato.api import evaluation, model_folder
 from legato.api.building import saved_task
-from legato.api.samples import as_samples
+from legato.api.samples import Audio, as_samples
 from legato.api.streaming import Stream, why_not_streaming
+from legato.api.voice import Voice
 from legato.corpus.audio import resample, stream
 from legato.corpus.source import PathLike
 from legato.decoding.pauses import SLACK, pieces
@@ -22,11 +23,13 @@ from legato.decoding.search import GREEDY, Search
 from legato.decoding.words import Heard, Word
 from legato.distributed.devices import device_for, share_of_cores
 from legato.errors import LegatoError
+from legato.models.family import ModelSettings
 from legato.models.pretrained import hub
+from legato.models.pretrained.base import PretrainedTask
 from legato.models.pretrained.wav2vec2 import Wav2Vec2Settings
 from legato.models.pretrained.whisper import WhisperSettings
-from legato.models.recognition import Decoder, RecogniserSettings, RecognitionTask
-from legato.models.scratch import ScratchTask
+from legato.models.recognition import Decoder, RecognitionTask
+from legato.models.xtts.settings import XttsSettings
 from legato.store.packing import Source, open_source
 from legato.text import scripts
 from legato.training.checkpoints import WEIGHTS, load_weights
@@ -35,14 +38,15 @@ from legato.training.scoring import SECONDS_PER_RANK
 LONGEST_PIECE = 30.0  # seconds, whatever the model was trained on: attention grows with the square
 LONGEST_WHOLE = 60.0  # seconds, for a model that streams: far beyond its training clips, pieces do better
 
-Audio = PathLike | np.ndarray | torch.Tensor
 Piece = tuple[int, np.ndarray]  # after the number of its first sample
 
 
-def load(path: PathLike, device: torch.device | str | None = None, language: str | None = None) -> "Model":
+def load(
+    path: PathLike, device: torch.device | str | None = None, language: str | None = None
+) -> "Model | Voice":
     """Load a run folder, its `model/` folder, or a Hugging Face checkpoint; by default onto a GPU.
 
-    `language` replaces the one that a Whisper was trained for, or would detect.
+    `language` replaces the one that Whisper or XTTS was trained for, or that Whisper would detect.
     """
     if device is not None and torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise LegatoError(f"PyTorch sees no GPU here, so it cannot use {device}. Leave the device out.")
@@ -52,15 +56,21 @@ def load(path: PathLike, device: torch.device | str | None = None, language: str
     else:
         folder = model_folder.find_model(Path(path))
         settings, longest = model_folder.settings_of(folder), model_folder.longest_clip(folder)
-    if language is not None and not isinstance(settings, WhisperSettings):
-        raise LegatoError(f"Only Whisper takes a language, and {path} is a {settings.family} model.")
+    if language is not None and not isinstance(settings, WhisperSettings | XttsSettings):
+        raise LegatoError(f"Only Whisper and XTTS take a language, and {path} is a {settings.family} model.")
     task = saved_task(settings.model_copy(update={"language": language} if language else {}), folder)
-    if isinstance(task, ScratchTask):
+    if not isinstance(task, PretrainedTask):
         load_weights(task, folder / WEIGHTS)
-    return Model(task, device, longest)
+    return Model(task, device, longest) if isinstance(task, RecognitionTask) else Voice(task, device, longest)
 
 
-def _settings_of_checkpoint(source: str) -> RecogniserSettings:
+def load_recogniser(path: PathLike, language: str | None = None) -> "Model":
+    if not isinstance(model := load(path, language=language), Model):
+        raise LegatoError(f"{path} speaks, and cannot transcribe. Give a recogniser.")
+    return model
+
+
+def _settings_of_checkpoint(source: str) -> ModelSettings:
     if (family := hub.family_of(source)) == "wav2vec2":
         return Wav2Vec2Settings(pretrained=source)
     if family != "whisper":
@@ -113,6 +123,9 @@ class Model:
     def tune(self, source: Source, search: Search) -> dict[str, float]:
         """The `lm_alpha` and `lm_beta` with the fewest errors on a held-out corpus, and its error rates."""
         return evaluation.tune(self.task, open_source(source, self.sample_rate), self._device, search)
+
+    def speak(self, *_: Any, **__: Any) -> np.ndarray:
+        raise LegatoError("This model transcribes, and cannot speak. Give a Tacotron or an XTTS.")
 
     def _hear(self, audio: Audio, rate: int | None, search: Search, times: bool) -> Iterator[Heard]:
         if isinstance(audio, str | os.PathLike):

@@ -6,8 +6,8 @@ from pathlib import Path
 from legato.api.run_folder import RECIPE
 from legato.errors import LegatoError
 from legato.files import atomic, read_versioned, write_json
+from legato.models.family import ModelSettings
 from legato.models.pretrained.base import PretrainedSettings
-from legato.models.recognition import RecogniserSettings
 from legato.recipes.loading import load_recipe
 from legato.training.checkpoints import WEIGHTS, read_tensors, write_tensors
 
@@ -44,7 +44,7 @@ def find_model(path: Path) -> Path:
     return folder
 
 
-def settings_of(folder: Path) -> RecogniserSettings:
+def settings_of(folder: Path) -> ModelSettings:
     if (settings := load_recipe(folder / RECIPE).model) is None:
         raise LegatoError(
             f"{folder} was trained from a Task in Python, which Legato cannot rebuild. "
@@ -53,7 +53,7 @@ def settings_of(folder: Path) -> RecogniserSettings:
     return settings
 
 
-def publish(settings: RecogniserSettings | None, folder: Path, weights: Path) -> None:
+def publish(settings: ModelSettings | None, folder: Path, weights: Path) -> None:
     """Make a checkpoint's `weights` those of the model folder."""
     if isinstance(settings, PretrainedSettings):
         with atomic(folder / TRANSFORMERS_WEIGHTS) as temporary:

@@ -3,7 +3,10 @@
 import numpy as np
 import torch
 
+from legato.corpus.source import PathLike
 from legato.errors import LegatoError
+
+Audio = PathLike | np.ndarray | torch.Tensor
 
 
 def as_samples(audio: np.ndarray | torch.Tensor) -> np.ndarray:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from legato.batching.feed import derive_columns
+from legato.batching.feed import derive_columns, trimmed
 from legato.batching.speed import lengths_at_speed
 from legato.models.recognition import RecognitionTask
 from legato.recipes.schema import Recipe
@@ -25,11 +25,12 @@ def check(task: Task, clips: Mix, recipe: Recipe, valid: Mix | None = None) -> C
     """A clip must be usable at every speed that it may draw."""
     columns = derive_columns(clips, task.columns())
     lengths = {name: column.lengths() for name, column in columns.items()}
-    sizes = Sizes(lengths_at_speed(clips.samples, max(recipe.augment.speeds)), lengths)
+    heard = trimmed(clips, task.columns())
+    sizes = Sizes(lengths_at_speed(heard.samples, max(recipe.augment.speeds)), lengths)
     tokens = lengths.get("tokens", np.zeros(len(clips), np.int64))
     masks = task.unusable(sizes, {name: column.values for name, column in columns.items()})
     found = [Fault(reason, mask) for reason, mask in masks.items()]
-    found += [*_limits(task, clips.seconds, tokens), *faults(clips, "tokens" in lengths, valid)]
+    found += [*_limits(task, heard.seconds, tokens), *faults(Mix(clips.stores), "tokens" in lengths, valid)]
     tokenizer = task.tokenizer if isinstance(task, RecognitionTask) else None
     return Checked(Screening(clips, found, tokenizer, recipe.check.strict), sizes, tokens)
 

@@ -15,10 +15,12 @@ from legato.api.run_folder import Choices, Identity, RunFolder
 from legato.api.screening import check
 from legato.api.transfer import starting_task
 from legato.batching import plan as planning
+from legato.batching.feed import trimmed
 from legato.batching.noise import Surroundings
 from legato.distributed.world import World
 from legato.errors import LegatoError
 from legato.files import atomic, fingerprint
+from legato.models.family import ShippedTask
 from legato.models.recognition import RecognitionTask
 from legato.progress import log
 from legato.recipes.schema import Recipe
@@ -70,7 +72,7 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     train = Mix([open_source(source, rate) for source in request.train])
     valid = None if request.valid is None else open_source(request.valid, rate)
     task = starting_task(recipe, request.task, request.init, folder, train).to(world.device)
-    surroundings = _surroundings(recipe, rate)
+    train, surroundings = trimmed(train, task.columns()), _surroundings(recipe, rate)
     around = [store.fingerprint for store in surroundings.stores] if surroundings else []
     identity = Identity(
         _shapes(task), train.fingerprint, valid.fingerprint if valid else None, planning.VERSION, around
@@ -130,7 +132,7 @@ def _claim(
     folder.check_identity(identity)
     if not folder.claimed:
         write_header(folder.model, float(train.seconds[screening.usable].max()))
-        if isinstance(task, RecognitionTask):
+        if isinstance(task, ShippedTask):
             task.save_parts(folder.model)
     trained = ", ".join(str(_name(source)) for source in request.train)
     names = {"task": type(task).__name__, "train": trained, "valid": _name(request.valid)}

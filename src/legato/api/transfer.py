@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from legato.api.building import model_of, new_task, saved_task, tokenizer_for
-from legato.api.model_folder import find_model, has_weights, settings_of
+from legato.api.model_folder import find_model, has_weights, is_own, settings_of
 from legato.api.run_folder import RunFolder
 from legato.errors import LegatoError
 from legato.models.pretrained import hub
 from legato.models.pretrained.base import PretrainedSettings, PretrainedTask
 from legato.models.recognition import RecognitionTask
 from legato.models.scratch import ScratchSettings, ScratchTask
+from legato.models.synthesis import Start, SynthesisSettings
 from legato.progress import log, plural
 from legato.recipes.schema import Recipe
 from legato.store.mix import Mix
@@ -38,7 +39,8 @@ def starting_task(recipe: Recipe, own: Task | None, init: Path | None, folder: R
         return own
     model, resets = model_of(recipe), recipe.init.drop_source_layers
     torch.manual_seed(recipe.seed)
-    task: RecognitionTask
+    if isinstance(model, SynthesisSettings):
+        return saved_task(model, folder.model) if begun else _synthesiser(recipe, model, init, clips)
     if begun:
         task = saved_task(model, folder.model)
     elif isinstance(model, PretrainedSettings):
@@ -49,9 +51,21 @@ def starting_task(recipe: Recipe, own: Task | None, init: Path | None, folder: R
         raise LegatoError("init.drop_source_layers and init.freeze need a model to start from. Give --init.")
     else:
         task = saved_task(model, folder.model) if folder.claimed else new_task(model, clips)
+    assert isinstance(task, RecognitionTask)
     _freeze(task, recipe.init.freeze, resets)
     task.goal = leading_rate(clips.texts())
     return task
+
+
+def _synthesiser(recipe: Recipe, model: SynthesisSettings, init: Path | None, clips: Mix) -> Task:
+    if recipe.init.drop_source_layers or recipe.init.freeze:
+        raise LegatoError("init.drop_source_layers and init.freeze are for recognisers. Leave them out.")
+    model.check_run(init, recipe.augment.speeds)
+    if init is not None and is_own(init):
+        return model.start(clips, Start(find_model(init), settings_of(find_model(init))))
+    if init is not None and not init.exists():
+        raise LegatoError(f"{init} does not exist. Check --init.")
+    return model.start(clips, None if init is None else Start(init, None))
 
 
 def _from_checkpoint(model: PretrainedSettings, init: Path | None, clips: Mix, resets: int) -> PretrainedTask:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
 from typing import TypeVar
@@ -24,7 +24,7 @@ from legato.errors import LegatoError
 from legato.store.derived import Ragged, derive
 from legato.store.mix import Mix
 from legato.store.reader import Store
-from legato.task import Batch, Column, Padded, Sizes
+from legato.task import SPAN, Batch, Column, Padded, Sizes
 
 T = TypeVar("T")
 
@@ -70,10 +70,20 @@ class _Staged:
 def derive_columns(clips: Store | Mix, columns: Mapping[str, Column]) -> dict[str, Ragged]:
     return {
         name: Ragged.join(
-            [derive(store, name, column.settings, column.compute) for store in Mix(clips).stores]
+            [
+                derive(store, name, column.settings, column.compute, column.parallel)
+                for store in Mix(clips).stores
+            ]
         )
         for name, column in columns.items()
     }
+
+
+def trimmed(clips: Store | Sequence[Store] | Mix, columns: Mapping[str, Column]) -> Mix:
+    """The clips as batches with these columns hold them. A plan should have these lengths."""
+    if SPAN not in columns:
+        return Mix(clips)
+    return Mix(clips).cut_to(derive_columns(Mix(clips), {SPAN: columns[SPAN]})[SPAN].values.reshape(-1, 2))
 
 
 class Feed:
@@ -100,7 +110,7 @@ class Feed:
         surroundings: Surroundings | None = None,
         shapes: Shapes | None = None,
     ) -> None:
-        self.store, self.plan, self._surroundings = Mix(store), plan, surroundings
+        self.store, self.plan, self._surroundings = trimmed(store, columns or {}), plan, surroundings
         if len(plan.seconds) != len(self.store):
             raise LegatoError(
                 f"The plan has {len(plan.seconds):,} clips and the store has {len(self.store):,}."
@@ -145,7 +155,10 @@ class Feed:
         audio = sum(float((self.plan.seconds[planned.clips] / planned.speeds).sum()) for planned in mine)
         padded = sum(planned.shape[0] * planned.seconds for planned in mine)
         finishers = [partial(self._finish, step, self._stage(planned, samples)) for planned in mine]
-        return Update(step, self._sizes(clips, speeds), round(audio, 3), round(padded, 3), finishers)
+        keys = np.concatenate([planned.keys for planned in everyone])
+        return Update(
+            step, replace(self._sizes(clips, speeds), keys=keys), round(audio, 3), round(padded, 3), finishers
+        )
 
     def _sizes(self, clips: np.ndarray, speeds: np.ndarray) -> Sizes:
         columns = {name: column.lengths(clips) for name, column in self._columns.items()}
@@ -199,7 +212,17 @@ class Feed:
             longest = math.ceil(staged.planned.seconds * self.store.sample_rate) + 1
             audio = functional.pad(audio, (0, max(0, longest - audio.shape[1])))
         listed = staged.planned.clips, staged.ids, staged.texts
-        return Batch(step, *listed, audio, lengths, host_lengths, keys, columns, rows=rows)
+        return Batch(
+            step,
+            *listed,
+            audio,
+            lengths,
+            host_lengths,
+            keys,
+            columns,
+            rows=rows,
+            host_keys=staged.planned.keys,
+        )
 
 
 def _ahead(items: Iterator[T], count: int) -> Generator[T, None, None]:

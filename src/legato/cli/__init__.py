@@ -19,6 +19,7 @@ from legato.cli import (
     plan,
     recipes,
     report,
+    speak,
     train,
     transcribe,
 )
@@ -36,6 +37,7 @@ for command in (
     evaluate.evaluate,
     evaluate.tune,
     transcribe.transcribe,
+    speak.speak,
     export.average,
     export.export,
     convert.convert,

@@ -19,14 +19,14 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Train a small recogniser on bundled synthetic speech, and try it on new voices."""
-    from legato.api.model import load
+    from legato.api.model import load_recogniser
     from legato.api.train import train
     from legato.store.packing import open_source
 
     summary = train(
         RECIPE, CORPUS / "train.jsonl", CORPUS / "valid.jsonl", out=out, settings=SETTINGS, ranks=1
     )
-    model, test = load(out), open_source(CORPUS / "test.jsonl")
+    model, test = load_recogniser(out), open_source(CORPUS / "test.jsonl")
     result = model.evaluate(test)
     if as_json:
         print_json({**result, "summary": summary})

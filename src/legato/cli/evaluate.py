@@ -8,7 +8,8 @@ import typer
 from legato.cli.output import SOURCE_HELP, AsJson, Language, ModelPath, print_json
 from legato.cli.reading import MakeCorpus, reads_corpora
 from legato.cli.searching import Lexicon, Width, searches
-from legato.decoding.search import Search
+from legato.decoding.search import GREEDY, Search
+from legato.errors import LegatoError
 
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)]
 
@@ -32,16 +33,27 @@ def evaluate(
     search: Search,
 ) -> None:
     """Score a model on a corpus."""
-    from legato.api.model import load
+    from legato.api.model import Model, load
     from legato.progress import amount, plural
     from legato.training.scoring import describe
 
     loaded = load(model, language=language)
-    result = loaded.evaluate(corpus(source), search, plain=plain, worst=worst, hypotheses=hypotheses)
+    if isinstance(loaded, Model):
+        result = loaded.evaluate(corpus(source), search, plain=plain, worst=worst, hypotheses=hypotheses)
+    elif search != GREEDY or plain or hypotheses:
+        raise LegatoError(
+            f"{model} speaks, and is scored by its loss. Leave out the options for transcripts."
+        )
+    else:
+        result = loaded.evaluate(corpus(source))
     if as_json:
         print_json(result)
         return
-    clips, seconds, leads, rows = map(result.pop, ("clips", "seconds", "leads", "worst"))
+    clips, seconds, leads, rows = (
+        *map(result.pop, ("clips", "seconds")),
+        result.pop("leads", "wer"),
+        result.pop("worst", []),
+    )
     print(f"{describe(result, leads)} on {plural(clips, 'clip')} ({amount(seconds)})")
     if rows:
         print("\nThe most errors, as [-said-]{+heard+}:")
@@ -73,10 +85,10 @@ def tune(
     corpus: MakeCorpus,
 ) -> None:
     """Find the best --lm-alpha and --lm-beta on validation data."""
-    from legato.api.model import load
+    from legato.api.model import load_recogniser
     from legato.training.scoring import describe
 
-    result = load(model).tune(corpus(source), Search(beam_width, lm, lexicon))
+    result = load_recogniser(model).tune(corpus(source), Search(beam_width, lm, lexicon))
     if as_json:
         print_json(result)
     else:

@@ -13,7 +13,7 @@ def export(
     out: Annotated[Path, typer.Option(metavar="PATH", help="An .onnx file, or a folder.")],
     as_json: AsJson = False,
 ) -> None:
-    """Write a model as ONNX, or Whisper and wav2vec2 as a folder for transformers."""
+    """Write a model as ONNX, or as a folder for transformers or, with XTTS, for coqui-tts."""
     from legato.api.exporting import export as write
 
     files = [str(path) for path in write(model, out)]

@@ -8,7 +8,9 @@ import typer
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 SOURCE_HELP = "A store, or a corpus: a manifest, a folder or an archive."
-Language = Annotated[str | None, typer.Option(metavar="CODE", help="For Whisper, in place of its own.")]
+Language = Annotated[
+    str | None, typer.Option(metavar="CODE", help="For Whisper or XTTS, in place of its own.")
+]
 ModelPath = Annotated[
     Path,
     typer.Argument(metavar="MODEL", help="A run folder, its model/ folder, or a Hugging Face checkpoint."),

@@ -39,7 +39,7 @@ def transcribe(
     search: Search,
 ) -> None:
     """Print one line of text for each audio file."""
-    from legato.api.model import load
+    from legato.api.model import load_recogniser
     from legato.decoding.words import subtitles
 
     if STANDARD_INPUT in audio:
@@ -47,7 +47,7 @@ def transcribe(
             raise LegatoError(
                 "Standard input is decoded greedily, alone and without times. Give a file instead."
             )
-        return _follow(load(model), sample_rate, as_json)
+        return _follow(load_recogniser(model), sample_rate, as_json)
     if missing := next((path for path in audio if not path.is_file()), None):
         raise LegatoError(
             f"{missing} {'is not a file' if missing.exists() else 'does not exist'}. Check the path."
@@ -56,7 +56,7 @@ def transcribe(
         raise LegatoError("--sample-rate is for standard input. A file says its own.")
     if srt and (len(audio) > 1 or words or as_json):
         raise LegatoError("--srt takes one file, and neither --words nor --json.")
-    loaded = load(model, language=language)
+    loaded = load_recogniser(model, language=language)
     for path in audio:
         if srt:
             print(subtitles(loaded.words(path, search=search)), end="")

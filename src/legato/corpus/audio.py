@@ -1,5 +1,6 @@
 """Any recording as mono samples at one rate, in memory that does not grow with its length."""
 
+import wave
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -11,6 +12,7 @@ import soxr
 from legato.corpus import limits
 from legato.corpus.decoders import TRUNCATED, UNDECODABLE, AudioError, decode
 from legato.corpus.rows import Recording
+from legato.files import atomic
 from legato.progress import log
 
 Span = tuple[int, int | None]  # first sample, and the one after the last; None runs to the end
@@ -28,6 +30,12 @@ def stream(path: Path, rate: int) -> Iterator[np.ndarray]:
 
 def resample(samples: np.ndarray, native: int, rate: int) -> np.ndarray:
     return samples if native == rate else soxr.resample(samples, native, rate)
+
+
+def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
+    with atomic(path) as temporary, temporary.open("wb") as file, wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, rate, len(samples), "NONE", ""))
+        writer.writeframes(_to_pcm(samples).tobytes())
 
 
 def read_spans(

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from legato.errors import LegatoError
 
 BUCKET_BYTES = 16 * 2**20
+LARGE_BYTES = 400e6
 FEWEST_BUCKETS = 4  # so that a small model, too, sends most of its gradient during backward
 ALIGNMENT = 16  # values; CUDA's fused kernels read whole vectors only from aligned tensors
 
@@ -67,6 +68,19 @@ class Exchange:
                 stop = start
         return [*buckets, _Bucket(range(stop), self._flat[: edges[stop]])]
 
+    def begin(self) -> None:
+        """Call before the update's first backward pass.
+
+        A large model then adds its gradients up where they are sent from, which saves a copy of them. A
+        small one would lose more by the extra launch for each parameter.
+        """
+        if self._flat.nbytes >= LARGE_BYTES:
+            self._flat[len(self.notes) :].zero_()
+            for member, (parameter, gradient) in enumerate(
+                zip(self._parameters, self.gradients, strict=True)
+            ):
+                parameter.grad = None if member in self.unreached else gradient
+
     def arm(self) -> None:
         """Call before the update's last backward pass: from now on, buckets leave as they fill."""
         self._armed = True
@@ -112,6 +126,8 @@ class Exchange:
             parameter = self._parameters[member]
             if parameter.grad is None:
                 self.gradients[member].zero_()
+            elif parameter.grad is self.gradients[member]:
+                parameter.grad = None
             else:
                 places.append(self.gradients[member])
                 found.append(parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad)

@@ -11,7 +11,8 @@ from legato.decoding.ctc_beam import CtcBeam
 from legato.decoding.greedy import greedy_ctc
 from legato.decoding.search import Search
 from legato.decoding.words import Heard
-from legato.models.recognition import Decoder, RecognitionTask, count_per_clip
+from legato.models.family import count_per_clip
+from legato.models.recognition import Decoder, RecognitionTask
 from legato.ops.ctc import ctc_loss
 from legato.ops.windows import Lengths
 from legato.task import Batch, Sizes

@@ -1,7 +1,7 @@
 """What all recognisers share: tokens, the loss's count, decoding and scoring."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -15,9 +15,10 @@ from legato.decoding import pauses
 from legato.decoding.error_rates import errors
 from legato.decoding.search import GREEDY, Search
 from legato.decoding.words import Emission, Heard, Word, join_words
+from legato.models.family import ModelSettings, ShippedTask, count_per_clip
 from legato.ops.padding import valid
 from legato.settings import Settings
-from legato.task import Batch, Column, Loss, Score, Sizes, Task
+from legato.task import Batch, Column, Loss, Score, Sizes
 from legato.text.tokenizers import BLANK, OUTSIDE_VOCABULARY, Tokenizer
 
 Decoder = Callable[[Tensor, Tensor], list[Heard]]  # takes what `listen` returns
@@ -31,19 +32,14 @@ class LimitSettings(Settings):
     fewest_tokens: int = Field(1, ge=1)
 
 
-class RecogniserSettings(Settings, ABC):
-    family: str
+class RecogniserSettings(ModelSettings):
     limits: LimitSettings = LimitSettings()
     loss_per: Literal["token", "clip", "root"] = Field(
         "token", description="`root` divides each clip's loss by the square root of its tokens"
     )
 
-    @property
-    @abstractmethod
-    def sample_rate(self) -> int: ...
 
-
-class RecognitionTask(Task, ABC):
+class RecognitionTask(ShippedTask):
     """A family supplies the abstract methods and `frame_seconds`."""
 
     goal = "wer"
@@ -72,7 +68,6 @@ class RecognitionTask(Task, ABC):
         """From the audio up to the output: what a transfer resets from the top and freezes from below."""
 
     def save_parts(self, folder: Path) -> None:
-        """Whatever a model folder needs beside the recipe and the weights."""
         self.tokenizer.save(folder)
 
     def advise(self, seconds: np.ndarray, tokens: np.ndarray, batch_seconds: float) -> None:
@@ -147,9 +142,3 @@ def classifier(width: int, tokenizer: Tokenizer) -> nn.Linear:
     layer = nn.Linear(width, tokenizer.size)
     layer.bias.data[BLANK] = math.log(tokenizer.size)
     return layer
-
-
-def count_per_clip(marks: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """How many of the marks on a column's values, which lie end to end, fall in each clip."""
-    owners = np.searchsorted(np.cumsum(lengths), np.flatnonzero(marks), side="right")
-    return np.bincount(owners, minlength=len(lengths))

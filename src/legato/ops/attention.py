@@ -1,5 +1,6 @@
 """Scaled dot-product attention, in whichever form is the fastest on the device."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,9 +14,11 @@ def attend(
     """All three are (clips, frames, width). `bias` is (clips, keys), and minus infinity for padding."""
     query, key, value = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in (query, key, value))
     bias = None if bias is None else bias[:, None, None].to(query.dtype)
-    if rate and query.device.type == "cpu" and not causal:  # the CPU's fused kernel has no dropout
+    if rate and query.device.type == "cpu":  # the CPU's fused kernel has no dropout
         with full_precision(query):  # pretrained scores run into the hundreds
             scores = (query.float() * query.shape[3] ** -0.5) @ key.float().mT
+        if causal:
+            bias = scores.new_full(scores.shape[2:], -torch.inf).triu_(1)
         weights = (scores if bias is None else scores.add_(bias)).softmax(3).to(value.dtype)
         mixed = dropout(weights, rate) @ value
     else:

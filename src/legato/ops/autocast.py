@@ -13,5 +13,11 @@ def full_precision(values: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
+def compute_type(values: Tensor) -> torch.dtype:
+    """What a product with `values` runs in."""
+    device = "cuda" if values.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else values.dtype
+
+
 def full_precision_on_cpu(values: Tensor) -> AbstractContextManager[Any]:
     return nullcontext() if values.is_cuda else full_precision(values)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from legato.ops.autocast import full_precision
+from legato.ops.mel import mel_filters
 from legato.ops.norms import normalise, normalise_locally
 from legato.ops.padding import valid
 from legato.ops.windows import Carry, Lengths, Window
@@ -67,8 +68,13 @@ class Features(nn.Module):
         left = (self.fft - width) // 2
         taper = torch.hann_window(width) if settings.window == "hann" else torch.hamming_window(width, False)
         self.register_buffer("window", functional.pad(taper, (left, self.fft - width - left)), False)
-        make_filters = _slaney_filters if settings.spectrum == "power" else _htk_filters
-        self.register_buffer("filters", make_filters(settings.sample_rate, self.fft, settings.mels), False)
+        sizes = settings.sample_rate, self.fft, settings.mels
+        if settings.spectrum == "power":
+            self.register_buffer(
+                "filters", mel_filters(*sizes, "slaney", True).repeat_interleave(2, 0), False
+            )
+        else:
+            self.register_buffer("filters", mel_filters(*sizes, "htk", False), False)
         self.register_buffer("cosines", _dct(settings.mels, self.size) if mfcc else None, False)
         self._pairs, self._frames = Window(2, left=1), Window(self.fft, self.step, *[self.fft // 2] * 2)
         self._recent = Window(settings.local_frames + 1, left=settings.local_frames)
@@ -127,27 +133,6 @@ class Features(nn.Module):
             features = features @ self.cosines
         local = self.settings.normalise == "local"
         return normalise_locally(features, self._recent, carry) if local else features
-
-
-def _triangles(rate: int, fft: int, corners: np.ndarray) -> np.ndarray:
-    hertz = np.fft.rfftfreq(fft, 1 / rate)
-    return np.stack([np.interp(hertz, corners[n : n + 3], [0, 1, 0]) for n in range(len(corners) - 2)], 1)
-
-
-def _slaney_filters(rate: int, fft: int, mels: int) -> Tensor:
-    """Of equal area. The scale is linear up to 1 kHz, which is 15 mels, and gains 27 per factor of 6.4."""
-    per_mel = np.log(6.4) / 27
-    top = 15 + np.log(rate / 2000) / per_mel if rate > 2000 else rate / 2 * 0.015
-    points = np.linspace(0, top, mels + 2)
-    corners = np.where(points < 15, points / 0.015, 1000 * np.exp((points - 15) * per_mel))
-    filters = _triangles(rate, fft, corners) * 2 / (corners[2:] - corners[:-2])
-    return torch.tensor(filters.repeat(2, axis=0), dtype=torch.float32)
-
-
-def _htk_filters(rate: int, fft: int, mels: int) -> Tensor:
-    """Of equal height."""
-    corners = 700 * np.expm1(np.linspace(0, np.log1p(rate / 1400), mels + 2))
-    return torch.tensor(_triangles(rate, fft, corners), dtype=torch.float32)
 
 
 def _dct(mels: int, coefficients: int) -> Tensor:

@@ -10,22 +10,28 @@ from legato.models.conformer.ctc import ConformerCtcSettings
 from legato.models.conformer.transducer import ConformerTransducerSettings
 from legato.models.convnet.task import ConvNetSettings
 from legato.models.deepspeech import DeepSpeechSettings
+from legato.models.family import ModelSettings
 from legato.models.pretrained.wav2vec2 import Wav2Vec2Settings
 from legato.models.pretrained.whisper import WhisperSettings
-from legato.models.recognition import RecogniserSettings
+from legato.models.tacotron.settings import TacotronSettings
+from legato.models.xtts.settings import DvaeSettings, XttsSettings
 from legato.settings import Settings
 from legato.training.acceleration import SpeedSettings
 from legato.training.checkpoints import CheckpointSettings
 from legato.training.optimizers import OptimizerSettings
 from legato.training.schedule import ScheduleSettings
 
-FAMILIES: dict[str, type[RecogniserSettings]] = {
+FAMILIES: dict[str, type[ModelSettings]] = {
     "conformer-ctc": ConformerCtcSettings,
     "conformer-transducer": ConformerTransducerSettings,
     "deepspeech": DeepSpeechSettings,
     "streaming-convnet": ConvNetSettings,
     "wav2vec2": Wav2Vec2Settings,
     "whisper": WhisperSettings,
+    "tacotron": TacotronSettings,
+    "tacotron2": TacotronSettings,
+    "dvae": DvaeSettings,
+    "xtts": XttsSettings,
 }
 DEFAULT_EPOCHS = 10
 
@@ -111,7 +117,7 @@ class Recipe(Settings):
 
     seed: int = Field(0, ge=0, lt=2**63)
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    model: SerializeAsAny[RecogniserSettings] | None = None
+    model: SerializeAsAny[ModelSettings] | None = None
     init: InitSettings = InitSettings()
     train: TrainSettings = TrainSettings()
     data: DataSettings = DataSettings()

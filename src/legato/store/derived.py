@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ import pyarrow as pa
 
 from legato.errors import LegatoError
 from legato.files import atomic, fingerprint
+from legato.machine import granted_cores
 from legato.progress import Bar
 from legato.store import cache
 from legato.store.reader import Clip, Store
 
 VERSION = 1
+CHUNK = 1024  # clips that `compute` gets at once
 
 Compute = Callable[[Sequence[Clip]], Sequence[Any]]
 
@@ -41,12 +44,12 @@ class Ragged:
         return Ragged(_join([column.values for column in columns]), np.cumsum(lengths))
 
 
-def derive(store: Store, name: str, settings: Any, compute: Compute) -> Ragged:
+def derive(store: Store, name: str, settings: Any, compute: Compute, parallel: bool = False) -> Ragged:
     """The column that `compute` makes of this store under these settings."""
     path = cache.columns_path(store) / f"{fingerprint([VERSION, name, settings])}.arrow"
     cache.touch(path.parent)
     if not path.exists():
-        _write(path, _compute(store, name, compute))
+        _write(path, _compute(store, name, compute, granted_cores() if parallel else 1))
     try:
         table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
     except (OSError, pa.ArrowException) as error:
@@ -59,17 +62,22 @@ def derive(store: Store, name: str, settings: Any, compute: Compute) -> Ragged:
     return Ragged(values, lists.offsets.to_numpy() // int(np.prod(shape)))
 
 
-def _compute(store: Store, name: str, compute: Compute) -> Ragged:
-    chunks, lengths = [], []
-    with Bar(f"Deriving {name}", len(store)) as bar:
-        for clips in store.chunks():
-            arrays = [np.atleast_1d(array) for array in compute(clips)]
-            if len(arrays) != len(clips):
-                raise LegatoError(f"The column {name!r} gave {len(arrays)} arrays for {len(clips)} clips.")
-            lengths.append(np.array([len(array) for array in arrays]))
-            chunks.append(_join(arrays))
+def _compute(store: Store, name: str, compute: Compute, threads: int) -> Ragged:
+    def checked(clips: list[Clip]) -> tuple[np.ndarray, np.ndarray]:
+        arrays = [np.atleast_1d(array) for array in compute(clips)]
+        if len(arrays) != len(clips):
+            raise LegatoError(f"The column {name!r} gave {len(arrays)} arrays for {len(clips)} clips.")
+        return _join(arrays), np.array([len(array) for array in arrays])
+
+    results: list[tuple[np.ndarray, np.ndarray]] = []
+    with Bar(f"Deriving {name}", len(store)) as bar, ThreadPoolExecutor(threads) as pool:
+        for clips in store.chunks(CHUNK * threads):
+            size = -(-len(clips) // threads)
+            shares = [clips[first : first + size] for first in range(0, len(clips), size)]
+            results += pool.map(checked, shares) if threads > 1 else [checked(clips)]
             bar.update(clips[-1].position + 1)
-    return Ragged(_join(chunks), np.cumsum(np.concatenate([[0], *lengths])))
+    values, lengths = zip(*results, strict=True)
+    return Ragged(_join(list(values)), np.cumsum(np.concatenate([[0], *lengths])))
 
 
 def _join(arrays: list[np.ndarray]) -> np.ndarray:

@@ -30,6 +30,13 @@ class Mix:
         self._starts = np.cumsum([0, *map(len, self.stores)])
         prints = [store.fingerprint for store in self.stores]
         self.fingerprint = prints[0] if len(prints) == 1 else fingerprint(prints)
+        self._spans: np.ndarray | None = stores._spans if isinstance(stores, Mix) else None
+
+    def cut_to(self, spans: np.ndarray) -> "Mix":
+        """The same clips, each only from its first sample for its count: `spans` is (clips, 2)."""
+        cut = Mix(self)
+        cut._spans = spans
+        return cut
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -46,10 +53,12 @@ class Mix:
 
     @cached_property
     def samples(self) -> np.ndarray:
-        return self.numbers("samples")
+        return self.numbers("samples") if self._spans is None else self._spans[:, 1]
 
     @cached_property
     def seconds(self) -> np.ndarray:
+        if self._spans is not None:
+            return self.samples / self.sample_rate
         return self.join([store.seconds for store in self.stores])
 
     def sources(self) -> np.ndarray:
@@ -69,7 +78,12 @@ class Mix:
         return self._gather(clips, lambda store, own: store.strings(name, own))
 
     def read(self, clips: Sequence[int]) -> list[np.ndarray]:
-        return self._gather(clips, Store.read)
+        whole = self._gather(clips, Store.read)
+        if self._spans is None:
+            return whole
+        return [
+            one[first : first + count] for one, (first, count) in zip(whole, self._spans[clips], strict=True)
+        ]
 
     def _gather(self, clips: Sequence[int], ask: Callable[[Store, Sequence[int]], list[T]]) -> list[T]:
         if len(self.stores) == 1:

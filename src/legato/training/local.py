@@ -192,6 +192,6 @@ def _rows(batch: Batch, rows: slice) -> Batch:
     audio = cut(Padded(batch.audio, batch.lengths, batch.host_lengths))
     columns = {name: cut(column) for name, column in batch.columns.items()}
     listed = batch.clips[rows], batch.ids[rows], batch.texts[rows]
-    return Batch(
-        batch.step, *listed, audio.values, audio.lengths, audio.host_lengths, batch.keys[rows], columns
-    )
+    keys = None if batch.host_keys is None else batch.host_keys[rows]
+    tensors = audio.values, audio.lengths, audio.host_lengths, batch.keys[rows]
+    return Batch(batch.step, *listed, *tensors, columns, host_keys=keys)

@@ -8,6 +8,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from legato.files import write_text
 from legato.trace.events import read_events
+from legato.training.gallery import Gallery
 
 
 class Logbook:
@@ -18,6 +19,7 @@ class Logbook:
             write_text(path, "".join(_line(row) for row in read_events(path) if row["step"] <= step))
         self._file = path.open("a", encoding="utf-8", buffering=1)
         self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=30)
+        self.gallery = Gallery(folder / "samples", self._board)
 
     def write(self, row: dict[str, Any], samples: list[dict[str, str]]) -> None:
         self._file.write(_line({**row, "samples": samples} if samples else row))
@@ -33,6 +35,7 @@ class Logbook:
 
     def close(self) -> None:
         with self._file:
+            self.gallery.close()
             self._board.close()
 
 

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -247,6 +247,7 @@ class Loop:
         try:
             with self.updater.precision.autocast():
                 result = self.scorer(lambda _: self.recorder.tick(), self._rescue)
+                result = replace(result, shown=self.scorer.exhibits(self._rescue))
         except torch.OutOfMemoryError as error:
             raise LegatoError(
                 f"Validation ran out of memory at step {self.history.step}. Run the same command with a "

@@ -60,6 +60,8 @@ class Monitor:
             self._announce(validation)
         if self._logbook is not None:
             self._logbook.write(row, validation.samples if validation else [])
+            if validation and validation.shown:
+                self._logbook.gallery.show(self._history.step, validation.shown)
 
     def _row(self, window: dict[str, float]) -> dict[str, Any]:
         updates = window.get("updates") or math.nan

@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import nan
 
 import numpy as np
 import torch
 
-from legato.batching.feed import Feed, derive_columns
+from legato.batching.feed import Feed, derive_columns, trimmed
 from legato.batching.plan import Plan
 from legato.batching.split import Fits
 from legato.distributed.world import World
 from legato.store.reader import Store
-from legato.task import Batch, Score, Task
+from legato.task import Batch, Exhibit, Score, Task
+from legato.training.gallery import Shown
 from legato.training.health import evaluating
 
 SECONDS_PER_RANK = {"cpu": 60.0, "cuda": 600.0}
@@ -24,6 +25,7 @@ SAMPLES = 4
 class Result:
     measures: dict[str, float]
     samples: list[dict[str, str]]  # of the same few clips every time, so that they can be compared
+    shown: Shown = field(default_factory=list)
 
 
 class Scorer:
@@ -38,7 +40,8 @@ class Scorer:
         self._task, self._world, self._score = task, world, score or task.score
         tokens = derive_columns(store, task.columns()).get("tokens")
         seconds = SECONDS_PER_RANK[world.device.type] * world.ranks
-        plan = Plan(store.seconds, tokens.lengths() if tokens else None, seconds)
+        sizes = trimmed(store, task.columns()).seconds, tokens.lengths() if tokens else None
+        plan = Plan(*sizes, seconds)
         self._feed = Feed(
             store,
             plan,
@@ -49,7 +52,12 @@ class Scorer:
             time=task.time,
             fits=fits,
         )
-        self._shown = store.strings("id", np.linspace(0, len(store) - 1, SAMPLES).astype(int).tolist())
+        few = np.linspace(0, len(store) - 1, SAMPLES).astype(int)
+        self._shown, plan = (
+            store.strings("id", few.tolist()),
+            Plan(*sizes, 1e12, use=np.isin(np.arange(len(store)), few)),
+        )
+        self._few = Feed(store, plan, device=world.device, columns=task.columns(), fits=fits)
         self.steps = len(self._feed.steps)
 
     def __call__(self, progress: Callable[[int], None], rescue: Callable[[], None] = lambda: None) -> Result:
@@ -65,6 +73,16 @@ class Scorer:
             terms = self._task.counts(update.sizes)
             measures["loss"] = sum(measures.get(term, nan) for term in terms)
         return Result(measures, total.samples)
+
+    def exhibits(self, rescue: Callable[[], None]) -> Shown:
+        """Of the same few clips. Only the leader needs them, and every rank must call this."""
+        found: dict[int, tuple[str, Mapping[str, Exhibit]]] = {}
+        with self._world.on_any_failure(rescue), evaluating(self._task), torch.no_grad():
+            if self._world.leads and type(self._task).exhibits is not Task.exhibits:
+                for batch in self._few:
+                    pairs = zip(batch.texts, self._task.exhibits(batch), strict=False)
+                    found |= dict(zip(batch.clips.tolist(), pairs, strict=False))
+        return [found[clip] for clip in sorted(found)]
 
     def _merge(self, scores: Iterable[Score]) -> Score:
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))

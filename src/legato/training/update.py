@@ -198,6 +198,7 @@ class Updater:
         """False if this rank ran out of memory."""
         try:
             recorder.enter(Cause.FORWARD)
+            part.exchange.begin()
             for number, batch in enumerate(update, 1):
                 with self.accelerator.on(batch):
                     self._pass(part, batch, counts, recorder, last=number == len(update))

@@ -1,0 +1,47 @@
+"""`legato speak`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from legato.cli.output import AsJson, Language, ModelPath, print_json
+from legato.errors import LegatoError
+
+
+def speak(
+    model: ModelPath,
+    text: Annotated[str, typer.Argument(metavar="TEXT", help="Of any length, or - to read standard input.")],
+    out: Annotated[Path, typer.Option(metavar="WAV", help="The file to write.")],
+    voice: Annotated[
+        Path | None, typer.Option(metavar="AUDIO", help="A recording for XTTS to imitate.")
+    ] = None,
+    speaker: Annotated[str | None, typer.Option(metavar="NAME", help="One of Tacotron's speakers.")] = None,
+    language: Language = None,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="Of the sampling.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Say a text, and write it as a WAV file."""
+    from legato.api.model import load
+    from legato.corpus.audio import write_wav
+
+    if out.suffix.lower() != ".wav" or out.is_dir():
+        raise LegatoError(f"--out must name a .wav file, not {out}.")
+    if voice is not None and out.exists() and voice.exists() and out.samefile(voice):
+        raise LegatoError("--out would replace the recording given as --voice. Choose another.")
+    loaded = load(model, language=language)
+    samples = loaded.speak(_standard_input() if text == "-" else text, voice, speaker=speaker, seed=seed)
+    write_wav(out, samples, loaded.sample_rate)
+    seconds = round(len(samples) / loaded.sample_rate, 3)
+    if as_json:
+        print_json({"out": str(out), "seconds": seconds, "sample_rate": loaded.sample_rate})
+    else:
+        print(f"{out}: {seconds:.1f} s")
+
+
+def _standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise LegatoError("The text on standard input is not UTF-8.") from error

@@ -1,0 +1,140 @@
+"""The encoders and postnets of both Tacotrons, on (clips, frames, width). Padding changes nothing."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from legato.ops import hot
+from legato.ops.convolution import over_time
+from legato.ops.dropout import dropout
+from legato.ops.norms import MaskedBatchNorm
+from legato.ops.padding import valid
+from legato.ops.recurrent import BothDirections
+
+HIGHWAYS = 4
+
+Activation = Callable[[Tensor], Tensor] | None
+
+
+class Prenet(nn.Module):
+    def __init__(self, sizes: tuple[int, ...], bias: bool) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(before, after, bias) for before, after in pairwise(sizes))
+        for name, weight in self.named_parameters():
+            if name.endswith("weight"):
+                nn.init.xavier_uniform_(weight)
+
+    def forward(self, hidden: Tensor, rate: float) -> Tensor:
+        for layer in self.layers:
+            hidden = dropout(layer(hidden).relu(), rate)
+        return hidden
+
+
+class Convolution(nn.Module):
+    """With its norm, activation and dropout. Padding must be zero coming in, and is zero going out."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, norm: str, activation: Activation, rate: float | None
+    ) -> None:
+        """A `rate` of None marks a layer of Tacotron's, which has no bias and a larger epsilon."""
+        super().__init__()
+        self.activation, self.rate, epsilon = activation, rate or 0.0, 1e-3 if rate is None else 1e-5
+        self.convolution = nn.Conv1d(inputs, outputs, kernel, padding=kernel // 2, bias=rate is not None)
+        self.norm = MaskedBatchNorm(outputs, epsilon) if norm == "batch" else None
+        # A norm of each frame would take the loudness out of a layer whose output is the spectrogram.
+        self.frame_norm = nn.LayerNorm(outputs) if norm == "layer" and activation else nn.Identity()
+
+    def forward(self, hidden: Tensor, real: Tensor) -> Tensor:
+        mixed = over_time(hidden, self.convolution)
+        return self._finish(
+            mixed[:, mixed.shape[1] - hidden.shape[1] :], real
+        )  # an even kernel gives one more
+
+    @hot.block
+    def _finish(self, hidden: Tensor, real: Tensor) -> Tensor:
+        normed = (self.frame_norm(hidden) if self.norm is None else self.norm(hidden, real)).to(hidden.dtype)
+        normed = self.activation(normed) if self.activation else normed
+        return dropout(normed, self.rate if self.training else 0.0) * real
+
+
+class Convolutions(nn.Module):
+    def __init__(self, layers: list[Convolution]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        hidden = hidden * (real := valid(lengths, hidden.shape[1])[..., None])
+        for layer in self.layers:
+            hidden = layer(hidden, real)
+        return hidden
+
+
+class Encoder2(nn.Module):
+    def __init__(self, width: int, norm: str, rate: float) -> None:
+        super().__init__()
+        self.convolutions = Convolutions(
+            [Convolution(width, width, 5, norm, torch.relu, rate) for _ in range(3)]
+        )
+        self.recurrent = BothDirections(nn.LSTM, width, width // 2)
+
+    def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        return self.recurrent(self.convolutions(hidden, lengths), lengths)
+
+
+class Postnet2(Convolutions):
+    def __init__(self, mels: int, width: int, layers: int, norm: str, rate: float) -> None:
+        inner = [
+            Convolution(size, width, 5, norm, torch.tanh, rate) for size in (mels, *[width] * (layers - 2))
+        ]
+        super().__init__([*inner, Convolution(width, mels, 5, norm, None, rate)])
+
+    def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        return hidden + super().forward(hidden, lengths)
+
+
+class Cbhg(nn.Module):
+    """A bank of convolutions, highway layers and a GRU in both directions. The output has twice `width`."""
+
+    def __init__(self, inputs: int, width: int, bank: int, middle: int, norm: str) -> None:
+        super().__init__()
+        self.bank = nn.ModuleList(
+            Convolution(inputs, width, n + 1, norm, torch.relu, None) for n in range(bank)
+        )
+        first = Convolution(bank * width, middle, 3, norm, torch.relu, None)
+        self.projections = Convolutions([first, Convolution(middle, inputs, 3, norm, None, None)])
+        self.widen = nn.Identity() if inputs == width else nn.Linear(inputs, width, bias=False)
+        self.highways = nn.ModuleList(highways := [nn.Linear(width, 2 * width) for _ in range(HIGHWAYS)])
+        for highway in highways:
+            highway.bias.data[:width], highway.bias.data[width:] = 0, -1
+        self.recurrent = BothDirections(nn.GRU, width, width)
+
+    def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        hidden = hidden * (real := valid(lengths, hidden.shape[1])[..., None])
+        banked = torch.cat([layer(hidden, real) for layer in self.bank], 2)
+        hidden = self.widen(hidden + self.projections(banked, lengths))
+        for highway in self.highways:
+            new, gate = highway(hidden).chunk(2, 2)
+            hidden = hidden + gate.sigmoid() * (functional.relu(new) - hidden)
+        return self.recurrent(hidden, lengths)
+
+
+class Encoder1(nn.Module):
+    def __init__(self, width: int, norm: str, rate: float) -> None:
+        super().__init__()
+        self.rate, half = rate, width // 2
+        self.prenet, self.cbhg = Prenet((width, width, half), True), Cbhg(half, half, 16, half, norm)
+
+    def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        return self.cbhg(self.prenet(hidden, self.rate if self.training else 0.0), lengths)
+
+
+class Postnet1(nn.Module):
+    def __init__(self, mels: int, width: int, bank: int, norm: str, bins: int) -> None:
+        super().__init__()
+        self.cbhg, self.output = Cbhg(mels, width // 2, bank, width, norm), nn.Linear(width, bins)
+
+    def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        return self.output(self.cbhg(hidden, lengths))

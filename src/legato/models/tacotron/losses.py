@@ -1,0 +1,125 @@
+"""Tacotron's loss terms for each clip, and a measure of its alignment.
+
+Every term is a clip's mean times its frames, so that one count serves all, whatever the reduction factor.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from legato.models.tacotron.network import Output
+from legato.models.tacotron.settings import LossSettings
+from legato.ops.padding import valid
+
+SSIM_WINDOW, SSIM_SIGMA, SSIM_STEADY = 11, 1.5, (0.01**2, 0.03**2)
+NEAR = 2  # tokens on each side of attention's peak
+
+
+def term_names(settings: LossSettings) -> list[str]:
+    return [name for name in ("decoder", "postnet", "change", "ssim", "guide") if getattr(settings, name)] + [
+        "stop"
+    ]
+
+
+def clip_terms(
+    settings: LossSettings,
+    output: Output,
+    targets: tuple[Tensor, Tensor],
+    sizes: tuple[Tensor, Tensor],
+    squared: bool,
+) -> Tensor:
+    """(clips, terms). `sizes` are each clip's frames and tokens. Outputs and targets are zero in padding."""
+    (frames, tokens), reduction = sizes, output.mels.shape[1] // output.stops.shape[1]
+    steps = ((frames + reduction - 1) // reduction).clamp(min=1)
+    guesses = output.mels.to(targets[0].dtype), output.final.to(targets[0].dtype)
+    errors = [guess - target for guess, target in zip(guesses, targets, strict=True)]
+
+    def size(error: Tensor) -> Tensor:
+        return (error.square() if squared else error.abs()).mean(2)
+
+    means = {
+        "decoder": size(errors[0]).sum(1) / frames.clamp(min=1),
+        "postnet": size(errors[1]).sum(1) / frames.clamp(min=1),
+    }
+    if settings.change:
+        changes = size(errors[0].diff(dim=1)) + size(errors[1].diff(dim=1))
+        means["change"] = (changes * valid(frames - 1, changes.shape[1])).sum(1) / (frames - 1).clamp(min=1)
+    if settings.ssim:
+        means["ssim"] = 2 - _ssim(guesses[0], targets[0], frames) - _ssim(guesses[1], targets[1], frames)
+    if settings.guide:
+        means["guide"] = _off_diagonal(output.alignment, steps, tokens.clamp(min=1), settings.guide_width)
+    weighted = [getattr(settings, name) * means[name] for name in term_names(settings)[:-1]]
+    return (
+        torch.stack([*weighted, _stop(output.stops.to(targets[0].dtype), steps, settings.stop_weight)], 1)
+        * frames[:, None]
+    )
+
+
+def _stop(logits: Tensor, steps: Tensor, weight: float) -> Tensor:
+    last = torch.arange(logits.shape[1], device=logits.device) == steps[:, None] - 1
+    losses = (weight * functional.softplus(-logits)).where(last, functional.softplus(logits))
+    return (losses * valid(steps, logits.shape[1])).sum(1) / steps
+
+
+def _off_diagonal(alignment: Tensor, steps: Tensor, tokens: Tensor, width: float) -> Tensor:
+    """Guided attention (Tachibana et al. 2018)."""
+    step, token = (torch.arange(size, device=steps.device) for size in alignment.shape[1:])
+    distance = (step / steps[:, None])[:, :, None] - (token / tokens[:, None])[:, None, :]
+    costs = (alignment * (1 - torch.exp(distance.square() / (-2 * width**2)))).sum(2)
+    return (costs * valid(steps, len(step))).sum(1) / (steps * tokens)
+
+
+def _ssim(guess: Tensor, target: Tensor, frames: Tensor) -> Tensor:
+    """The mean structural similarity (Wang et al. 2004) of the windows that lie inside each clip."""
+    spare = (0, 0, 0, max(0, SSIM_WINDOW - guess.shape[1]))
+    x, y = (_unit_range(functional.pad(values, spare), frames) for values in (guess, target))
+    mean_x, mean_y, squares, cross = map(_blurred, (x, y, x * x + y * y, x * y))
+    product, norm = mean_x * mean_y, mean_x.square() + mean_y.square()
+    alike = (2 * product + SSIM_STEADY[0]) * (2 * (cross - product) + SSIM_STEADY[1])
+    alike = (alike / ((norm + SSIM_STEADY[0]) * (squares - norm + SSIM_STEADY[1]))).mean(2)
+    windows = (frames - SSIM_WINDOW + 1).clamp(min=1)
+    return (alike * valid(windows, alike.shape[1])).sum(1) / windows
+
+
+def _unit_range(values: Tensor, frames: Tensor) -> Tensor:
+    padding = ~valid(frames.clamp(min=1), values.shape[1])[..., None]
+    low = values.amin(2, keepdim=True).masked_fill(padding, torch.inf).amin(1, keepdim=True)
+    high = values.amax(2, keepdim=True).masked_fill(padding, -torch.inf).amax(1, keepdim=True)
+    return (values - low) * (~padding / (high - low + 1e-8))
+
+
+def _blurred(values: Tensor) -> Tensor:
+    """A Gaussian window is separable: 22 products for each value in place of 121."""
+    offsets = torch.arange(SSIM_WINDOW, device=values.device, dtype=values.dtype) - SSIM_WINDOW // 2
+    return _Blur.apply(values, (offsets.square() / (-2 * SSIM_SIGMA**2)).softmax(0))
+
+
+class _Blur(torch.autograd.Function):
+    """The gradient of a symmetric blur is the same blur, which is faster than a convolution's own."""
+
+    @staticmethod
+    def forward(ctx: torch.autograd.function.FunctionCtx, values: Tensor, taps: Tensor) -> Tensor:
+        ctx.save_for_backward(taps)
+        return _along(_along(values, taps, 1), taps, 2)
+
+    @staticmethod
+    def backward(ctx: torch.autograd.function.FunctionCtx, incoming: Tensor) -> tuple[Tensor, None]:
+        (taps,) = ctx.saved_tensors  # type: ignore[attr-defined]
+        return _along(_along(functional.pad(incoming, [len(taps) - 1] * 4), taps, 1), taps, 2), None
+
+
+def _along(values: Tensor, taps: Tensor, axis: int) -> Tensor:
+    length = values.shape[axis] - len(taps) + 1
+    total = values.narrow(axis, 0, length) * taps[0]
+    for shift in range(1, len(taps)):
+        total.addcmul_(values.narrow(axis, shift, length), taps[shift])
+    return total
+
+
+def aligned(alignment: Tensor, steps: Tensor, tokens: Tensor) -> Tensor:
+    """From 0 to 1 for each clip: attention is sharp, never goes back, and passes the whole text."""
+    peaks, token = alignment.argmax(2), torch.arange(alignment.shape[2], device=alignment.device)
+    near = ((token - peaks[..., None]).abs() <= NEAR) & valid(steps, alignment.shape[1])[..., None]
+    onwards = peaks >= peaks.cummax(1).values - NEAR
+    sharp = ((alignment * near).sum(2) * onwards).sum(1) / steps
+    return sharp * (near.any(1) & valid(tokens, len(token))).sum(1) / tokens

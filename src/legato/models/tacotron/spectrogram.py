@@ -1,0 +1,80 @@
+"""Tacotron's spectrograms: decibels mapped to a small range, and the way back to sound."""
+
+from typing import Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from legato.ops.autocast import full_precision
+from legato.ops.mel import mel_filters
+from legato.ops.padding import valid
+from legato.ops.stft import Stft, unmix
+from legato.settings import Settings
+
+
+class AudioSettings(Settings):
+    sample_rate: int = Field(22_050, ge=1000, le=384_000)
+    fft: int = Field(1024, ge=16, multiple_of=2)
+    window: int = Field(1024, ge=16, description="samples")
+    hop: int = Field(256, ge=1)
+    mels: int = Field(80, ge=1)
+    lowest_hz: float = Field(0.0, ge=0)
+    highest_hz: float | None = Field(8000.0, gt=0)
+    preemphasis: float = Field(0.0, ge=0, lt=1)
+    reference_db: float = Field(20.0, description="the level that maps to the top of the range")
+    range_db: float = Field(100.0, gt=0)
+    peak: float = Field(4.0, gt=0, description="the range runs from minus this to this")
+    trim_db: float | None = Field(
+        60.0, gt=0, description="cut the ends that are so far below the loudest frame"
+    )
+    power: float = Field(1.5, gt=0, description="sharpens the magnitudes before Griffin-Lim")
+    iterations: int = Field(60, ge=1, description="of Griffin-Lim")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.hop < self.window <= self.fft:
+            raise ValueError("the hop must be shorter than the window, and the window at most the FFT")
+        if not self.lowest_hz < (self.highest_hz or self.sample_rate / 2) <= self.sample_rate / 2:
+            raise ValueError("highest_hz must lie between lowest_hz and half the sample rate")
+        return self
+
+
+class Spectrogram(nn.Module):
+    filters: Tensor
+
+    def __init__(self, settings: AudioSettings) -> None:
+        super().__init__()
+        self.settings, self.stft = settings, Stft(settings.fft, settings.hop, settings.window)
+        sizes = settings.sample_rate, settings.fft, settings.mels
+        filters = mel_filters(*sizes, "slaney", True, settings.lowest_hz, settings.highest_hz)
+        self.register_buffer("filters", filters, False)
+
+    @torch.no_grad()
+    def forward(self, audio: Tensor, lengths: Tensor, linear: bool) -> tuple[Tensor, Tensor]:
+        """The mels, and with `linear` all bins, else the mels again. Both are zero beyond a clip's end."""
+        with full_precision(audio):
+            if self.settings.preemphasis:
+                audio = audio - self.settings.preemphasis * functional.pad(audio[:, :-1], (1, 0))
+            magnitudes = self.stft.power(audio, lengths).sqrt_()
+            real = valid(self.stft.frames(lengths), magnitudes.shape[1])[..., None]
+            mels = self._levels(magnitudes @ self.filters) * real
+            return mels, self._levels(magnitudes) * real if linear else mels
+
+    def _levels(self, magnitudes: Tensor) -> Tensor:
+        settings = self.settings
+        below = (20 * magnitudes.clamp(min=1e-8).log10_() - settings.reference_db) / settings.range_db
+        return (2 * below + 1).clamp_(-1, 1) * settings.peak
+
+    def to_sound(self, levels: Tensor, linear: bool) -> Tensor:
+        """One clip's (frames, bins) as samples, on their device. Sharpening leaves the loudness as it is."""
+        settings = self.settings
+        below = (levels.float() / settings.peak).clamp(-1, 1) / 2 - 0.5
+        magnitudes = 10 ** ((below * settings.range_db + settings.reference_db) / 20)
+        magnitudes = magnitudes if linear else unmix(magnitudes, self.filters)
+        sharp = magnitudes**settings.power
+        sharp *= magnitudes.norm() / sharp.norm().clamp(min=1e-12)
+        turns = torch.linspace(0, torch.pi, sharp.shape[1], device=sharp.device)
+        emphasis = (1 + settings.preemphasis**2 - 2 * settings.preemphasis * turns.cos()).sqrt()
+        return self.stft.griffin_lim(sharp / emphasis, settings.iterations)

@@ -1,0 +1,67 @@
+"""Makes a Tacotron for a corpus, from another one's weights, or again from its model folder."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from legato.batching.feed import derive_columns
+from legato.errors import LegatoError
+from legato.models.synthesis import WEIGHTS, Start, load_exactly, read_weights
+from legato.models.tacotron.settings import TacotronSettings
+from legato.models.tacotron.spelling import END
+from legato.models.tacotron.task import PARTS, Tacotron
+from legato.progress import log, plural
+from legato.store.mix import Mix
+
+FREE_AUDIO_KEYS = "trim_db", "power", "iterations"
+
+
+def start(settings: TacotronSettings, clips: Mix, init: Start | None) -> Tacotron:
+    points = derive_columns(clips, {"tokens": settings.text.column()})["tokens"].values
+    symbols = {END, *map(chr, np.unique(points).tolist())}
+    speakers = {name or "" for store in clips.stores for name in store.column("speaker").unique().to_pylist()}
+    if init is None:
+        return Tacotron(settings, sorted(symbols), sorted(speakers))
+    old = reopen(_compatible(settings, init), init.path)
+    # With the old speakers kept, one new voice still finds the embeddings that the weights expect.
+    speakers |= set(old.speakers if old.network.speakers is not None else [])
+    task = Tacotron(settings, sorted(symbols | set(old.symbols)), sorted(speakers))
+    _take_weights(task, old, init.path)
+    return task
+
+
+def _compatible(settings: TacotronSettings, init: Start) -> TacotronSettings:
+    if not isinstance(theirs := init.settings, TacotronSettings) or theirs.family != settings.family:
+        raise LegatoError(
+            f"{init.path} is not a {settings.family} model of Legato's, which --init needs here."
+        )
+    keys = [
+        (f"audio.{key}", value, getattr(settings.audio, key))
+        for key, value in theirs.audio
+        if key not in FREE_AUDIO_KEYS
+    ]
+    for key, there, here in [*keys, ("text.phonemes", theirs.text.phonemes, settings.text.phonemes)]:
+        if there != here:
+            raise LegatoError(f"{init.path} has model.{key}={there}, and the recipe has {here}. Match them.")
+    return theirs
+
+
+def _take_weights(task: Tacotron, old: Tacotron, folder: Path) -> None:
+    weights, fresh = read_weights(folder / WEIGHTS), task.state_dict()
+    tables = {"embedding": (task.symbols, old.symbols), "speakers": (task.speakers, old.speakers)}
+    for part, (ours, theirs) in tables.items():
+        name = f"network.{part}.weight"
+        if name in weights and name in fresh and weights[name].shape[1] == fresh[name].shape[1]:
+            fresh[name][[ours.index(entry) for entry in theirs]] = weights[name]
+            weights[name] = fresh[name]
+    load_exactly(task, weights, folder)
+    log.info(f"Starting from {folder}, with {plural(len(task.symbols) - len(old.symbols), 'new symbol')}")
+
+
+def reopen(settings: TacotronSettings, folder: Path) -> Tacotron:
+    try:
+        parts = json.loads((folder / PARTS).read_text("utf-8"))
+        return Tacotron(settings, parts["symbols"], parts["speakers"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise LegatoError(f"{folder / PARTS}, the model's alphabet, is missing or damaged.") from error

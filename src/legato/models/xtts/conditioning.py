@@ -1,0 +1,98 @@
+"""Sums up a few seconds of a voice in a few latents: an attention encoder, then a perceiver."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from legato.models.xtts.mels import MELS
+from legato.ops import hot
+from legato.ops.attention import attend
+
+PERCEIVER_LAYERS, PERCEIVER_HEADS, PERCEIVER_WIDTH = 2, 8, 512
+
+
+def _pointwise(hidden: Tensor, layer: nn.Conv1d) -> Tensor:
+    return functional.linear(hidden, layer.weight[..., 0], layer.bias)
+
+
+def _groups(width: int) -> int:
+    groups = 8 if width <= 16 else 16 if width <= 64 else 32
+    while width % groups:
+        groups //= 2
+    return groups
+
+
+class _Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.norm = heads, nn.GroupNorm(_groups(width), width)
+        self.qkv, self.proj_out = nn.Conv1d(width, 3 * width, 1), nn.Conv1d(width, width, 1)
+        for weight in self.proj_out.parameters():
+            nn.init.zeros_(weight)
+
+    @hot.block
+    def forward(self, hidden: Tensor) -> Tensor:
+        """The residual starts after the norm, and each head's query, key and value lie side by side."""
+        normed = self.norm(hidden.mT).mT.contiguous()
+        parts = _pointwise(normed, self.qkv).unflatten(2, (self.heads, 3, -1)).transpose(1, 2).unbind(3)
+        mixed = functional.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2)
+        return normed + _pointwise(mixed, self.proj_out)
+
+
+class Encoder(nn.Module):
+    def __init__(self, width: int, heads: int, blocks: int) -> None:
+        super().__init__()
+        self.init = nn.Conv1d(MELS, width, 1)
+        self.attn = nn.Sequential(*(_Attention(width, heads) for _ in range(blocks)))
+
+    def forward(self, mels: Tensor) -> Tensor:
+        return self.attn(_pointwise(mels, self.init).to(self.init.weight.dtype))
+
+
+class _Listening(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.to_q, self.to_kv = (nn.Linear(width, n * PERCEIVER_WIDTH, bias=False) for n in (1, 2))
+        self.to_out = nn.Linear(PERCEIVER_WIDTH, width, bias=False)
+
+    def forward(self, latents: Tensor, heard: Tensor) -> Tensor:
+        key, value = self.to_kv(torch.cat([latents, heard], 1)).chunk(2, 2)
+        return self.to_out(attend(self.to_q(latents), key, value, PERCEIVER_HEADS, None, False, 0.0))
+
+
+class _Gate(nn.Module):
+    def forward(self, hidden: Tensor) -> Tensor:
+        values, gates = hidden.chunk(2, 2)
+        return values * functional.gelu(gates)
+
+
+class _Norm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(width))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return functional.rms_norm(hidden, self.gamma.shape, self.gamma, 1e-20)
+
+
+class Perceiver(nn.Module):
+    def __init__(self, width: int, latents: int) -> None:
+        super().__init__()
+        inner = width * 8 // 3
+        self.latents, self.norm = nn.Parameter(torch.randn(latents, width) * 0.02), _Norm(width)
+        self.layers = nn.ModuleList(
+            nn.ModuleList(
+                [
+                    _Listening(width),
+                    nn.Sequential(nn.Linear(width, 2 * inner), _Gate(), nn.Linear(inner, width)),
+                ]
+            )
+            for _ in range(PERCEIVER_LAYERS)
+        )
+
+    def forward(self, heard: Tensor) -> Tensor:
+        latents = self.latents.expand(len(heard), -1, -1)
+        for listen, think in map(nn.Module.children, self.layers):
+            latents = latents + listen(latents, heard)
+            latents = latents + think(latents)
+        return self.norm(latents)

@@ -1,0 +1,185 @@
+"""The discrete autoencoder that turns each 1,024 samples into one code, and back into a spectrogram."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from legato.errors import LegatoError
+from legato.models.family import ShippedTask
+from legato.models.xtts.mels import CODE, HOP, MELS, RATE, WINDOW, Mels
+from legato.models.xtts.settings import DvaeSettings
+from legato.ops.autocast import full_precision
+from legato.ops.convolution import over_time
+from legato.ops.padding import valid
+from legato.task import Batch, Exhibit, Loss, Picture, Sizes, Sound
+
+LEVELS = 4  # on each axis of a new codebook
+SPREAD = 4.0  # of a log-mel: a new model's statistics
+AT_ONCE = 2**22  # padded samples in a batch that is being coded
+SHOWN = (-3.0, 1.0)
+
+
+def _layers(module: nn.Module) -> list[Any]:
+    return list(module.children())
+
+
+def _halving(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Conv1d(inputs, outputs, 3, 2, 1))
+
+
+def _doubling(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.ModuleDict({"conv": nn.Conv1d(inputs, outputs, 3, padding=1)}))
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.net = nn.ModuleDict(
+            {str(2 * n): nn.Conv1d(width, width, k, padding=k // 2) for n, k in enumerate((3, 3, 1))}
+        )
+
+    def forward(self, hidden: Tensor, real: Tensor) -> Tensor:
+        first, second, third = _layers(self.net)
+        inner = over_time(over_time(hidden, first).relu() * real, second).relu()
+        return (hidden + over_time(inner, third)) * real
+
+
+class _Codebook(nn.Module):
+    embed: Tensor  # (width, codes)
+
+    def __init__(self, width: int, codes: int) -> None:
+        super().__init__()
+        self.register_buffer("embed", torch.zeros(width, codes))
+
+    def lay_lattice(self) -> None:
+        """Fixed points on a grid (Mentzer et al. 2023): none dies out, and all ranks have the same."""
+        width, codes = self.embed.shape
+        axes = (codes.bit_length() - 1) // 2
+        if LEVELS**axes != codes or axes > width:
+            raise LegatoError(
+                "A new DVAE needs model.codes = 4 to some power, and that much model.code_width."
+            )
+        digits = torch.arange(codes) // LEVELS ** torch.arange(axes)[:, None] % LEVELS
+        self.embed[:axes] = digits - (LEVELS - 1) / 2
+
+    def nearest(self, points: Tensor) -> Tensor:
+        with full_precision(points):
+            return (self.embed.square().sum(0) - 2 * points.float() @ self.embed).argmin(2)
+
+
+class Dvae(nn.Module):
+    """On (clips, frames, width). Padding changes nothing."""
+
+    def __init__(self, settings: DvaeSettings) -> None:
+        super().__init__()
+        narrow, wide, code = settings.width, 2 * settings.width, settings.code_width
+        down, up = ([_Block(wide) for _ in range(settings.blocks)] for _ in range(2))
+        self.encoder = nn.Sequential(
+            _halving(MELS, narrow), _halving(narrow, wide), *down, nn.Conv1d(wide, code, 1)
+        )
+        doublings = _doubling(wide, wide), _doubling(wide, narrow)
+        self.decoder = nn.Sequential(nn.Conv1d(code, wide, 1), *up, *doublings, nn.Conv1d(narrow, MELS, 1))
+        self.codebook = _Codebook(code, settings.codes)
+
+    def encode(self, mels: Tensor, frames: Tensor) -> Tensor:
+        first, second, *blocks, last = _layers(self.encoder)
+        hidden = mels * valid(frames, mels.shape[1])[..., None]
+        for (layer,) in first, second:
+            hidden, frames = over_time(hidden, layer).relu(), (frames + 1) // 2
+            hidden = hidden * (real := valid(frames, hidden.shape[1])[..., None])
+        for block in blocks:
+            hidden = block(hidden, real)
+        return over_time(hidden, last)
+
+    def decode(self, points: Tensor, lengths: Tensor) -> Tensor:
+        first, *blocks, once, again, last = _layers(self.decoder)
+        hidden = over_time(points, first) * (real := valid(lengths, points.shape[1])[..., None])
+        for block in blocks:
+            hidden = block(hidden, real)
+        for (layer,) in once, again:
+            hidden, real = (x[:, :, None].expand(-1, -1, 2, -1).flatten(1, 2) for x in (hidden, real))
+            hidden = over_time(hidden, layer["conv"]).relu() * real
+        return over_time(hidden, last)
+
+    def points(self, codes: Tensor) -> Tensor:
+        return functional.embedding(codes, self.codebook.embed.T)
+
+
+class Codec(ShippedTask):
+    """Training leaves the codebook as it is."""
+
+    sample_rate = RATE
+    mel_stats: Tensor
+
+    def __init__(self, settings: DvaeSettings) -> None:
+        super().__init__()
+        self.settings, self.dvae, self.mels = settings, Dvae(settings), Mels(WINDOW)
+        self.register_buffer("mel_stats", torch.full([MELS], SPREAD))
+
+    def save_parts(self, folder: Path) -> None:
+        """The weights are all there is."""
+
+    def counts(self, sizes: Sizes) -> Mapping[str, float]:
+        return {
+            "mels": float((sizes.samples // HOP + 1).sum()),
+            "commitment": float((sizes.samples // CODE + 1).sum()),
+        }
+
+    def _rebuild(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The mels, the same after the trip through the codes, and each code's squared distance."""
+        mels, codebook = self.mels(batch.audio, batch.lengths, self.mel_stats), self.dvae.codebook
+        free = self.dvae.encode(mels, batch.lengths // HOP + 1).float() * codebook.embed.any(1)
+        nearest = self.dvae.points(codebook.nearest(free.detach()))
+        rebuilt = self.dvae.decode(free + (nearest - free).detach(), batch.lengths // CODE + 1)
+        return mels, rebuilt[:, : mels.shape[1]].float(), (free - nearest).square().mean(2)
+
+    def forward(self, batch: Batch) -> Loss:
+        mels, rebuilt, distances = self._rebuild(batch)
+        errors = (rebuilt - mels).square().mean(2) * valid(batch.lengths // HOP + 1, mels.shape[1])
+        distances = distances * valid(batch.lengths // CODE + 1, distances.shape[1])
+        return Loss(mels=errors.sum(), commitment=self.settings.commitment * distances.sum())
+
+    def exhibits(self, batch: Batch) -> Sequence[Mapping[str, Exhibit]]:
+        mels, rebuilt, _ = (part.cpu() for part in self._rebuild(batch))
+        return [
+            {"recording": Picture(mels[row, :frames], SHOWN), **self.shown(rebuilt[row, :frames])}
+            for row, frames in enumerate((batch.host_lengths // HOP + 1).tolist())
+        ]
+
+    def shown(self, mels: Tensor) -> dict[str, Exhibit]:
+        sound = Sound(partial(self.mels.to_sound, mels, self.mel_stats.cpu()), RATE)
+        return {"spectrogram": Picture(mels, SHOWN), "speech": sound}
+
+    def memory(self, count: int, seconds: float, tokens: int) -> float:
+        per_code = (24 * self.settings.blocks + 60) * self.settings.width + self.settings.codes + 12 * CODE
+        return 4 * count * seconds * RATE / CODE * per_code
+
+    @torch.no_grad()
+    def codes(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """For float samples, in batches of like lengths on the model's device."""
+        left, found = sorted(range(len(clips)), key=lambda n: -len(clips[n])), {}
+        while left:
+            count = max(1, AT_ONCE // max(1, len(clips[left[0]])))
+            rows, left = left[:count], left[count:]
+            audio = pad_sequence([torch.from_numpy(clips[row]) for row in rows], True).to(
+                self.mel_stats.device
+            )
+            lengths = torch.tensor([len(clips[row]) for row in rows], device=audio.device)
+            points = self.dvae.encode(self.mels(audio, lengths, self.mel_stats), lengths // HOP + 1)
+            for row, codes in zip(
+                rows, self.dvae.codebook.nearest(points).short().cpu().numpy(), strict=True
+            ):
+                found[row] = codes[: -(-len(clips[row]) // CODE)]
+        return [found[row] for row in range(len(clips))]
+
+    @torch.no_grad()
+    def to_mels(self, codes: Tensor) -> Tensor:
+        codes = codes.to(self.mel_stats.device)
+        return self.dvae.decode(self.dvae.points(codes[None]), codes.new_tensor([len(codes)]))[0]

@@ -1,0 +1,32 @@
+"""The spectrograms that XTTS listens to, and the way back to sound where there is no vocoder."""
+
+import torch
+from torch import Tensor, nn
+
+from legato.ops.autocast import full_precision
+from legato.ops.mel import mel_filters
+from legato.ops.stft import Stft, unmix
+
+RATE, HOP, WINDOW, MELS = 22_050, 256, 1024, 80
+CODE = 4 * HOP  # samples
+FLOOR, ITERATIONS = 1e-5, 60
+
+
+class Mels(nn.Module):
+    """Logarithms of the power, each bin divided by its entry in `stats`."""
+
+    filters: Tensor
+
+    def __init__(self, fft: int) -> None:
+        super().__init__()
+        self.stft = Stft(fft, HOP, WINDOW)
+        self.register_buffer("filters", mel_filters(RATE, fft, MELS, "htk", True, 0, 8000), False)
+
+    @torch.no_grad()
+    def forward(self, audio: Tensor, lengths: Tensor, stats: Tensor) -> Tensor:
+        with full_precision(audio):
+            return (self.stft.power(audio, lengths) @ self.filters).clamp_(min=FLOOR).log_() / stats
+
+    def to_sound(self, mels: Tensor, stats: Tensor) -> Tensor:
+        power = unmix((mels.float() * stats.to(mels.device)).exp(), self.filters)
+        return self.stft.griffin_lim(power.sqrt(), ITERATIONS)

@@ -1,0 +1,113 @@
+"""The recipe keys of XTTS and of its DVAE. The defaults are the sizes of XTTS v2."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import Field, model_validator
+
+from legato.errors import LegatoError
+from legato.models.synthesis import Start, SynthesisSettings
+from legato.models.xtts.mels import CODE, RATE
+from legato.settings import Settings
+from legato.store.mix import Mix
+
+if TYPE_CHECKING:
+    from legato.models.xtts.dvae import Codec
+    from legato.models.xtts.task import Xtts
+
+TEXT_POSITIONS, AUDIO_POSITIONS = 404, 608
+
+
+class DvaeSettings(SynthesisSettings):
+    family: Literal["dvae"] = "dvae"
+    width: int = Field(512, ge=1, description="after the first convolution; the blocks have twice that")
+    blocks: int = Field(3, ge=1)
+    codes: int = Field(1024, ge=4, le=2**14, description="a power of 4, unless the DVAE comes from --init")
+    code_width: int = Field(512, ge=1)
+    commitment: float = Field(0.01, ge=0, description="the weight of the distance to the nearest code")
+
+    @property
+    def sample_rate(self) -> int:
+        return RATE
+
+    def start(self, clips: Mix, init: Start | None) -> "Codec":
+        from legato.models.xtts.starting import start_codec
+
+        return start_codec(self, init)
+
+    def reopen(self, folder: Path) -> "Codec":
+        from legato.models.xtts.dvae import Codec
+
+        return Codec(self)
+
+
+class LimitSettings(Settings):
+    seconds: float = Field(11.6, gt=0, le=(AUDIO_POSITIONS - 4) * CODE / RATE, description="the longest clip")
+    shortest_seconds: float = Field(0.5, ge=0.1, description="a clip must be long enough to condition on")
+    tokens: int = Field(200, ge=1, le=TEXT_POSITIONS - 2, description="the longest transcript")
+
+
+class ConditioningSettings(Settings):
+    seconds: tuple[float, float] = Field((3.0, 6.0), description="each clip draws its span from this range")
+    blocks: int = Field(6, ge=0)
+    latents: int = Field(32, ge=1)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not 0.1 <= self.seconds[0] <= self.seconds[1]:
+            raise ValueError("seconds must be the shortest span and the longest, from 0.1")
+        return self
+
+
+class SamplingSettings(Settings):
+    temperature: float = Field(0.75, gt=0)
+    top_k: int = Field(50, ge=1)
+    top_p: float = Field(0.85, gt=0, le=1)
+    repetition_penalty: float = Field(5.0, ge=1)
+
+
+class XttsSettings(SynthesisSettings):
+    family: Literal["xtts"] = "xtts"
+    language: str = Field("en", description="of the corpus")
+    pieces: int = Field(6681, ge=1, description="of the vocabulary that is learnt if --init brings none")
+    layers: int = Field(30, ge=1)
+    width: int = Field(1024, ge=8, multiple_of=8)
+    heads: int = Field(16, ge=1)
+    dropout: float = Field(0.1, ge=0, lt=1)
+    text_weight: float = Field(0.01, ge=0, description="of the loss on the text, against that on the codes")
+    text_stop: bool = Field(False, description="train with the text's stop token, which speaking always has")
+    checkpointing: bool = Field(
+        False, description="recompute each layer in the backward pass, to save memory"
+    )
+    conditioning: ConditioningSettings = ConditioningSettings()
+    limits: LimitSettings = LimitSettings()
+    sampling: SamplingSettings = SamplingSettings()
+
+    @property
+    def sample_rate(self) -> int:
+        return RATE
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("width must be a multiple of heads")
+        return self
+
+    def check_run(self, init: Path | None, speeds: tuple[float, ...]) -> None:
+        if init is None:
+            raise LegatoError(
+                "XTTS needs --init: a folder of XTTS v2's files, a Coqui Trainer checkpoint, or a run of "
+                "xtts or dvae. With no download, train dvae-tiny on the same corpus first."
+            )
+        if set(speeds) != {1.0}:
+            raise LegatoError("A clip's codes are computed once, so XTTS cannot use augment.speeds.")
+
+    def start(self, clips: Mix, init: Start | None) -> "Xtts":
+        from legato.models.xtts.starting import start
+
+        return start(self, clips, init)
+
+    def reopen(self, folder: Path) -> "Xtts":
+        from legato.models.xtts.starting import reopen
+
+        return reopen(self, folder)

@@ -1,0 +1,124 @@
+"""Parts of a recurrent loop that keep all but the recurrence out of it.
+
+Autograd would compute a weight's gradient at every step, as a thin product and a sum of the weight's size.
+Here the loop sees a constant, and the gradient is one product over all steps.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from legato.ops.autocast import compute_type, full_precision
+
+LARGE = 2**19  # values of a weight, from which a CPU gains by having it on the left of the product
+
+
+class Tap:
+    """Stands for `given[step] + input[step] @ weight`, for inputs that the loop has yet to make.
+
+    `given` is (steps, clips, outputs), and `weight` is (inputs, outputs), or that for each clip. The loop
+    takes `given` and `weight` from here, and appends what it multiplied to `inputs`.
+    """
+
+    def __init__(self, given: Tensor, weight: Tensor) -> None:
+        self.inputs: list[Tensor] = []
+        self.weight = weight.detach().to(dtype := compute_type(weight))
+        self.given = _Tapped.apply(given.to(dtype), weight, self.inputs).unbind()
+
+    def saw(self, values: Tensor) -> None:
+        self.inputs.append(values.detach())
+
+
+class _Tapped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, given: Tensor, weight: Tensor, inputs: list[Tensor]) -> Tensor:
+        ctx.inputs, ctx.per_clip = inputs, weight.ndim == 3
+        return given.view_as(given)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.needs_input_grad[1]:
+            return incoming, None, None
+        inputs = torch.stack(ctx.inputs).to(incoming.dtype)
+        if ctx.per_clip:
+            return incoming, inputs.permute(1, 2, 0) @ incoming.transpose(0, 1), None
+        return incoming, (incoming.flatten(0, 1).T @ inputs.flatten(0, 1)).T, None
+
+
+def both_ways(weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A constant (inputs, outputs) weight for `step_product`, and on a CPU its transpose if that pays."""
+    if weight.is_cpu and weight.numel() >= LARGE:
+        return (weight.contiguous() if torch.is_grad_enabled() else weight), weight.T.contiguous()
+    return weight, None
+
+
+def step_product(given: Tensor, values: Tensor, weight: Tensor, transposed: Tensor | None) -> Tensor:
+    values = values.to(weight.dtype)
+    return (
+        given.addmm(values, weight)
+        if transposed is None
+        else given + _FromLeft.apply(values, weight, transposed)
+    )
+
+
+class _FromLeft(torch.autograd.Function):
+    """A CPU repacks the right side of each product, so the few rows go there: that halves the time."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weight: Tensor, transposed: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return (transposed @ values.T).T.contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        return (ctx.saved_tensors[0] @ incoming.T).T.contiguous(), None, None
+
+
+def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """The new output and cell, from gates in PyTorch's order. The cell keeps its 32 bits."""
+    gates = gates.to(cell.dtype)
+    enter, keep, _, leave = gates.sigmoid().chunk(4, 1)
+    width = cell.shape[1]
+    cell = torch.addcmul(keep * cell, enter, gates[:, 2 * width : 3 * width].tanh())
+    return leave * cell.tanh(), cell
+
+
+def run_forwards(layer: nn.LSTM | nn.GRU, values: Tensor) -> Tensor:
+    """One layer over (clips, steps, width) from a state of zeros, in whichever way is the fastest."""
+    weights = dict(layer.named_parameters())
+    recurrent = weights["weight_hh_l0"]
+    if not (isinstance(layer, nn.LSTM) and values.is_cpu and recurrent.numel() >= LARGE):
+        with full_precision(values):  # the fused kernels want the weights as they lie
+            return layer(values.to(recurrent.dtype))[0]
+    bias = weights["bias_ih_l0"] + weights["bias_hh_l0"]
+    tap = Tap(
+        functional.linear(values.transpose(0, 1).contiguous(), weights["weight_ih_l0"], bias), recurrent.T
+    )
+    hidden = cell = recurrent.new_zeros(len(values), layer.hidden_size)
+    operands, outputs = both_ways(tap.weight), []
+    for given in tap.given:
+        tap.saw(hidden)
+        hidden, cell = lstm_cell(step_product(given, hidden, *operands), cell)
+        outputs.append(hidden)
+    return torch.stack(outputs, 1)
+
+
+class BothDirections(nn.Module):
+    """Each clip is reversed within its own length, so padding changes nothing and no length is read back."""
+
+    def __init__(self, kind: type[nn.LSTM] | type[nn.GRU], inputs: int, width: int) -> None:
+        super().__init__()
+        self.forwards, self.backwards = (kind(inputs, width, batch_first=True) for _ in range(2))
+
+    def forward(self, values: Tensor, lengths: Tensor) -> Tensor:
+        order = (lengths[:, None] - 1 - torch.arange(values.shape[1], device=values.device)) % values.shape[1]
+
+        def reverse(sequence: Tensor) -> Tensor:
+            return sequence.gather(1, order[..., None].expand_as(sequence))
+
+        backwards = reverse(run_forwards(self.backwards, reverse(values)))
+        return torch.cat([run_forwards(self.forwards, values), backwards], 2)

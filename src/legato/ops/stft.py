@@ -1,0 +1,55 @@
+"""The short-time spectrum that synthesisers learn, and Griffin-Lim's way back from its magnitudes."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from legato.ops.windows import Lengths
+
+MOMENTUM = 0.9  # of the fast Griffin-Lim (Perraudin et al. 2013)
+
+
+class Stft(nn.Module):
+    """Frame n is centred on sample n * hop. Each clip is mirrored at its own ends, whatever its padding."""
+
+    window: Tensor
+
+    def __init__(self, fft: int, hop: int, width: int) -> None:
+        super().__init__()
+        self.fft, self.hop, left = fft, hop, (fft - width) // 2
+        self.register_buffer(
+            "window", functional.pad(torch.hann_window(width), (left, fft - width - left)), False
+        )
+
+    def frames(self, samples: Lengths) -> Lengths:
+        return samples // self.hop + 1
+
+    def power(self, audio: Tensor, lengths: Tensor) -> Tensor:
+        """(clips, frames, bins). Frames beyond a clip's end hold anything."""
+        half, last = self.fft // 2, (lengths[:, None] - 1).clamp(min=0)
+        reach = torch.arange(1, half + 1, device=audio.device)
+        before, after = audio.gather(1, reach.minimum(last)), audio.gather(1, (last - reach).clamp(min=0))
+        padded = torch.cat([before.flip(1), audio, torch.zeros_like(after)], 1).scatter_(
+            1, half + last + reach, after
+        )
+        squares = torch.view_as_real(
+            torch.fft.rfft(padded.unfold(1, self.fft, self.hop) * self.window)
+        ).square_()
+        return squares[..., 0] + squares[..., 1]
+
+    def griffin_lim(self, magnitudes: Tensor, iterations: int) -> Tensor:
+        """Samples for (frames, bins) magnitudes, on their device."""
+        magnitudes = functional.pad(magnitudes.float().T, (0, 1))
+        shared = {"n_fft": self.fft, "hop_length": self.hop, "window": self.window.to(magnitudes.device)}
+        angles = torch.rand(magnitudes.shape, generator=torch.Generator().manual_seed(0)) * 2 * torch.pi
+        guess = previous = torch.polar(magnitudes, angles.to(magnitudes.device))
+        for _ in range(iterations):
+            samples = torch.istft(magnitudes * guess.sgn(), **shared)  # type: ignore[arg-type]
+            rebuilt = torch.stft(samples, pad_mode="constant", return_complex=True, **shared)  # type: ignore[arg-type]
+            guess, previous = rebuilt + MOMENTUM * (rebuilt - previous), rebuilt
+        return torch.istft(magnitudes * guess.sgn(), **shared)  # type: ignore[arg-type]
+
+
+def unmix(mels: Tensor, filters: Tensor) -> Tensor:
+    """The least spectrum that (bins, mels) `filters` turn into these (frames, mels)."""
+    return (mels.float() @ torch.linalg.pinv(filters.cpu()).to(mels.device)).clamp(min=0)

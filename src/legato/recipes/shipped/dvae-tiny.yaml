@@ -1,0 +1,8 @@
+# A small DVAE, which learns to code a few voices on a CPU in minutes, for xtts-tiny
+extends: dvae
+model: {width: 64, blocks: 2, code_width: 5}
+train: {steps: 3000}
+batch: {seconds: 30}
+optimizer: {rate: 0.003}
+schedule: {name: linear}
+valid: {every: 500}

@@ -1,0 +1,46 @@
+"""Phonemes in the IPA, from eSpeak NG."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from legato.errors import LegatoError, suggestion
+from legato.extras import need
+
+_own = threading.local()  # the library has global state, so phonemizer loads a copy for each backend
+_loading = threading.Lock()
+
+
+def espeak_version() -> str:
+    backend = need("phonemizer.backend", "voices").EspeakBackend
+    with _loading:
+        if not backend.is_available():
+            raise LegatoError(
+                "Phonemes need eSpeak NG, which is not installed. Install it (apt install espeak-ng, or "
+                "brew install espeak-ng), or train on letters with model.text.phonemes=false."
+            )
+        return ".".join(map(str, backend.version()))
+
+
+def phonemes(texts: Sequence[str], language: str) -> list[str]:
+    """With stress marks and punctuation. One text at a time, since a list loses its empty ones."""
+    backend = _backend("en-us" if language == "en" else "fr-fr" if language == "fr" else language)
+    return [
+        " ".join(" ".join(backend.phonemize([text], strip=True)).split()) if text else "" for text in texts
+    ]
+
+
+def _backend(language: str) -> Any:
+    if not hasattr(_own, language):
+        espeak_version()
+        kind, quiet = (
+            need("phonemizer.backend", "voices").EspeakBackend,
+            logging.Logger("quiet", logging.ERROR),
+        )
+        with _loading:
+            if language not in (known := kind.supported_languages()):
+                raise LegatoError(f"eSpeak NG has no language {language!r}. {suggestion(language, known)}")
+            options = {"preserve_punctuation": True, "with_stress": True, "language_switch": "remove-flags"}
+            setattr(_own, language, kind(language, logger=quiet, **options))
+    return getattr(_own, language)
