@@ -87,6 +87,8 @@ def train(job: Job) -> Measured:
     pieces = sentencepiece.SentencePieceProcessor(str(job.run / "model" / "pieces.model"))
     source = batches(job, pieces)
     model = Model(job.head, pieces.get_piece_size()).train()
+    for layer in model.encoder.layers if job.compiled else ():
+        layer.compile(dynamic=True)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.01, fused=True)
     audio = seconds = waiting = 0.0
     for step in range(job.warm_up + job.steps):

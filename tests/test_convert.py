@@ -134,3 +134,30 @@ def test_an_existing_file_is_never_replaced(cli, tmp_path):
     (tmp_path / "old").write_text("--n_hidden=3")
     assert "exists already" in cli("convert", tmp_path / "old", "--out", tmp_path / "old").err
     assert (tmp_path / "old").read_text() == "--n_hidden=3"
+
+
+MOZILLA = """{
+    "model": "Tacotron",  // one of two
+    "audio": {"num_freq": 1025, "sample_rate": 22050, "frame_length_ms": 50, "frame_shift_ms": 12.5,
+        "preemphasis": 0.98, "do_trim_silence": true, "symmetric_norm": false},
+    "distributed": {"url": "tcp://localhost:54321"},
+    "r": 7, "gradual_training": [[0, 7, 64], [1, 5, 64], [50000, 3, 32]], "lr": 0.0001, "lr_decay": false,
+    "batch_size": 32, "use_forward_attn": true, "max_seq_len": 150, "num_loader_workers": 4,
+    "data_path": "/data/LJSpeech", "meta_file_train": "train.csv", "meta_file_val": "val.csv"
+}"""
+
+
+def test_a_config_of_mozilla_tts_keeps_its_audio_and_stages(cli, tmp_path):
+    (tmp_path / "config.json").write_text(MOZILLA)
+    result = json.loads(cli("convert", tmp_path / "config.json", "--out", tmp_path / "r.yaml", "--json").out)
+    model = load_recipe(tmp_path / "r.yaml").model
+    assert (model.family, model.audio.fft, model.audio.hop, model.audio.window) == (
+        "tacotron",
+        2048,
+        275,
+        1100,
+    )
+    assert model.reduction == ((0, 7), (1, 5), (50000, 3)) and model.limits.tokens == 150
+    unsupported = [note["setting"] for note in result["settings"] if note["state"] == "unsupported"]
+    assert unsupported == ["audio.symmetric_norm", "use_forward_attn"]
+    assert "--train /data/LJSpeech/train.csv --valid /data/LJSpeech/val.csv" in result["commands"][0]

@@ -18,7 +18,7 @@ from legato.progress import log
 from legato.store.packing import Source, open_source
 from legato.text.cleaning import sentences
 
-PAUSE = 0.25  # seconds between two sentences
+MARGIN = 0.125  # seconds of silence on each side of a sentence, which training trims away
 CHARACTERS_PER_SECOND, PIECE = 15, (30, 220)  # a piece is as long as the longest training clip, within these
 LONGEST_REFERENCE = 30  # seconds
 
@@ -57,13 +57,10 @@ class Voice:
                 if (speech := say(piece)).cut_short:
                     log.warning(f"The model did not stop by itself, and was cut off in {piece[:60]!r}.")
                 if len(speech.samples):
-                    parts += [
-                        speech.samples.cpu().numpy(),
-                        np.zeros(round(PAUSE * self.sample_rate), np.float32),
-                    ]
+                    parts.append(np.pad(speech.samples.cpu().numpy(), round(MARGIN * self.sample_rate)))
         if not parts:
             raise LegatoError(f"The model knows none of the letters of {text[:80]!r}.")
-        samples = np.nan_to_num(np.concatenate(parts[:-1]))
+        samples = np.nan_to_num(np.concatenate(parts))
         return samples / max(1.0, float(np.abs(samples).max()))
 
     def _reference(self, voice: Audio, rate: int | None) -> np.ndarray:

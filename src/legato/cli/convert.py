@@ -13,7 +13,7 @@ SHOWN = 40  # characters of a value
 def convert(
     file: Annotated[
         Path,
-        typer.Argument(metavar="FILE", help="Settings of Coqui STT, TensorFlowASR or wav2letter."),
+        typer.Argument(metavar="FILE", help="Of Coqui STT or TTS, Mozilla TTS, TensorFlowASR or wav2letter."),
     ],
     out: Annotated[Path, typer.Option(metavar="RECIPE.yaml", help="The recipe to write.")],
     as_json: AsJson = False,

@@ -20,6 +20,7 @@ SIGNS = {"&": " and ", "%": " percent", "@": " at ", "+": " plus ", "°": " degr
 MONEY = {"$": ("dollar", "cents"), "£": ("pound", "pence"), "€": ("euro", "cents")}
 PLAIN = str.maketrans({"\u2018": "'", "\u2019": "'", "\u2013": "-", "\u2014": ", ", "\u2026": "..."})
 DECIMAL_POINT = "en", "ja", "ko", "zh", "hi", "he", "th"  # the others write a comma
+YEAR = r"(?<![\w.$£€])(1[1-9]\d\d|20\d\d)(?![\w%]|\.\d)"
 LONGEST_NUMBER = 12  # digits; more are read one by one
 
 
@@ -30,6 +31,8 @@ def clean(text: str, language: str | None) -> str:
         return normalise(text)
     language = language.partition("-")[0].lower()
     point, group = ".," if language in DECIMAL_POINT else ",."
+    if language == "en":
+        text = re.sub(YEAR, lambda found: _words(int(found[1]), "en", "year"), text)
     text = re.sub(rf"(?<=\d)[{group}](?=\d{{3}}(?!\d))", "", text)
     if language == "en":
         text = _english(text)
@@ -40,8 +43,6 @@ def _english(text: str) -> str:
     text = re.sub(r"([$£€])(\d+)(?:\.(\d\d)(?!\d)|(\.\d+))?( (?:thousand|[mb]illion)\b)?", _money, text)
     text = re.sub(r"\b(\d{1,9})(?:st|nd|rd|th)\b", lambda found: _words(int(found[1]), "en", "ordinal"), text)
     text = re.sub(r"\b(\d\d?):(\d\d)\b", lambda found: f"{int(found[1])} {_minutes(found[2])}", text)
-    year = r"(?<![\w.])(1[1-9]\d\d|20\d\d)(?!\w|\.\d)"
-    text = re.sub(year, lambda found: _words(int(found[1]), "en", "year"), text)
     text = re.sub(r"(?<![\w-])-(?=\d)", "minus ", text)
     text = re.sub(rf"\b({'|'.join(TITLES)})\.", lambda found: TITLES[found[1]], text)
     return text.translate(str.maketrans(SIGNS))

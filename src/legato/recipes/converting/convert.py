@@ -10,7 +10,7 @@ import yaml
 
 from legato.errors import LegatoError
 from legato.files import atomic
-from legato.recipes.converting import coqui_stt, tensorflowasr, wav2letter
+from legato.recipes.converting import coqui_stt, coqui_tts, tensorflowasr, wav2letter
 from legato.recipes.converting.flags import read_flags
 from legato.recipes.converting.rules import Conversion
 from legato.recipes.files import flatten, nest, parse
@@ -26,6 +26,8 @@ def read(source: Path) -> Conversion:
     if re.search(r"^(speech|model)_config:", text, re.M):
         return tensorflowasr.convert(source, dict(flatten(parse(source))))
     flags = _json(source, text) if text.lstrip().startswith("{") else read_flags(source, text)
+    if "model" in flags and "audio" in flags:
+        return coqui_tts.convert(source, dict(flatten(flags)))
     for name in "flagsfile", "flagfile":  # the command line overrides them
         if isinstance(named := flags.get(name), str):
             if (path := Conversion("", source, {}, {}, shell=True).find(named)) is None:
@@ -37,7 +39,8 @@ def read(source: Path) -> Conversion:
     if {"train_files", "n_hidden", "alphabet_config_path", "train_batch_size"} & flags.keys():
         return coqui_stt.convert(source, flags)
     raise LegatoError(
-        f"{source} is not a command or flags file of Coqui STT or wav2letter, nor a TensorFlowASR config."
+        f"{source} is not a command or flags file of Coqui STT or wav2letter, "
+        "nor a config of TensorFlowASR, Mozilla TTS or Coqui TTS."
     )
 
 
@@ -50,8 +53,9 @@ def _text(path: Path) -> str:
 
 
 def _json(path: Path, text: str) -> dict[str, Any]:
+    """Mozilla TTS's files have comments."""
     try:
-        return dict(json.loads(text))
+        return dict(json.loads(re.sub(r'("(?:[^"\\]|\\.)*")|//.*', lambda found: found[1] or "", text)))
     except ValueError as error:
         raise LegatoError(f"{path} is not valid JSON: {error}.") from error
 

@@ -11,7 +11,7 @@ model:
   attention: {width: 64, filters: 16, reach: 7}
   speaker: 32
   dropout: 0.1
-train: {steps: 3000}
+train: {steps: 1500}
 batch: {seconds: 50}
 optimizer: {name: muon, rate: 0.004, betas: [0.9, 0.98]}
 schedule: {name: linear, warmup: 0.03}

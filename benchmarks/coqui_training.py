@@ -1,0 +1,72 @@
+"""The peer: a model of coqui-tts under its Trainer. Its loader and its saving are not timed."""
+
+import contextlib
+import logging
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.common import corpus, memory_mb
+from benchmarks.training import Measured
+
+WORKERS = 0  # loading is not timed, so it should not compete for the cores either
+
+
+class _Enough(BaseException):
+    pass
+
+
+def ljspeech() -> tuple[list, list[dict]]:
+    from TTS.config.shared_configs import BaseDatasetConfig
+    from TTS.tts.configs.shared_configs import BaseTTSConfig
+    from TTS.tts.datasets import load_tts_samples
+
+    path = str(corpus("ljspeech"))
+    data = [BaseDatasetConfig(formatter="ljspeech", meta_file_train="metadata.csv", path=path, language="en")]
+    return data, load_tts_samples(BaseTTSConfig(datasets=data), eval_split=False)[0]
+
+
+def time_trainer(
+    make: Callable,
+    seconds: Callable[[dict], float],
+    out: Path,
+    precision: str,
+    steps: range,
+    accumulate: int = 1,
+) -> Measured:
+    """`make` gives the model for the datasets and their texts. `steps` are the timed micro-batches."""
+    warnings.simplefilter("ignore")
+    os.environ["TRAINER_TELEMETRY"] = "0"
+    from trainer import Trainer, TrainerArgs
+
+    data, samples = ljspeech()
+    imports, model = memory_mb("VmRSS"), make(data, [sample["text"] for sample in samples])
+    config, audio, times = model.config, [], []
+    config.mixed_precision, config.precision, config.num_loader_workers = precision == "bf16", "bf16", WORKERS
+    config.run_eval, config.test_delay_epochs, config.plot_step = False, 10**6, 10**6
+    config.datasets, config.output_path = data, str(out)
+
+    class Timed(Trainer):
+        def train_step(self, batch, *rest):
+            if len(times) == steps.stop:
+                raise _Enough
+            audio.append(seconds(batch))
+            started, result = time.perf_counter(), super().train_step(batch, *rest)
+            times.append(time.perf_counter() - started)
+            return result
+
+        def save_best_model(self):
+            pass
+
+    logging.disable(logging.WARNING)
+    with contextlib.suppress(_Enough), contextlib.redirect_stdout(sys.stderr):
+        options = TrainerArgs(grad_accum_steps=accumulate)
+        Timed(
+            options, config, str(out), model=model, train_samples=samples, parse_command_line_args=False
+        )._fit()
+    network = model.xtts.gpt if hasattr(model, "xtts") else model
+    speed = sum(audio[steps.start :]) / sum(times[steps.start :])
+    return Measured(speed, memory_mb(), imports, 0.0, sum(weight.numel() for weight in network.parameters()))
