@@ -61,6 +61,9 @@ def time_trainer(
         def save_best_model(self):
             pass
 
+        def update_training_dashboard_logger(self, **_):
+            pass
+
     logging.disable(logging.WARNING)
     with contextlib.suppress(_Enough), contextlib.redirect_stdout(sys.stderr):
         options = TrainerArgs(grad_accum_steps=accumulate)

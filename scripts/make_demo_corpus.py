@@ -97,7 +97,8 @@ def main() -> None:
         count, rows = chosen.clips if steady and split == "train" else CLIPS_PER_VOICE, []
         for voice in chosen.voices or VOICES[split].split():
             path = chosen.out / (f"{voice}-{split}.opus" if steady else f"{voice}.opus").lower()
-            rows += record(path, voice, count, steady, draw, said)
+            shares = steady and split == "train"  # its voices may read the same sentence
+            rows += record(path, voice, count, steady, draw, set(said) if shares else said)
         (chosen.out / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         print(f"{split}: {len(rows)} clips, {sum(row['duration'] for row in rows) / 60:.1f} min")
 

@@ -180,7 +180,7 @@ def test_checkpointing_gives_the_same_gradient_under_dropout(store):
 
 
 def test_the_cache_gives_the_states_of_a_whole_pass():
-    gpt, voice, text = FAMILIES["xtts"](None).gpt.eval(), torch.randn(1, 2, 128), torch.tensor([[3, 5, 6, 0]])
+    gpt, voice, text = FAMILIES["xtts"](None).gpt.eval(), torch.randn(1, 2, 96), torch.tensor([[3, 5, 6, 0]])
     with torch.no_grad():
         codes, states = gpt.sample(voice, text, 9, SamplingSettings())
         audio = torch.cat([torch.tensor([gpt.start]), codes[:-1]])[None]

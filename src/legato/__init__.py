@@ -10,21 +10,27 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Batch": "task",
+    "Callback": "callbacks",
     "Column": "task",
+    "CoquiTask": "models.coqui.task",
     "Corpus": "corpus.source",
     "Feed": "batching.feed",
     "LegatoError": "errors",
+    "Logger": "callbacks",
     "Loss": "task",
     "Phase": "task",
+    "Picture": "task",
     "Plan": "batching.plan",
     "Score": "task",
     "Search": "decoding.search",
     "Sizes": "task",
+    "Sound": "task",
     "Store": "store.reader",
     "Surroundings": "batching.noise",
     "Task": "task",
     "average": "api.averaging",
     "export": "api.exporting",
+    "field_column": "batching.fields",
     "load": "api.model",
     "pack": "store.packing",
     "train": "api.train",
@@ -38,11 +44,15 @@ if TYPE_CHECKING:
     from legato.api.model import load as load
     from legato.api.train import train as train
     from legato.batching.feed import Feed as Feed
+    from legato.batching.fields import field_column as field_column
     from legato.batching.noise import Surroundings as Surroundings
     from legato.batching.plan import Plan as Plan
+    from legato.callbacks import Callback as Callback
+    from legato.callbacks import Logger as Logger
     from legato.corpus.source import Corpus as Corpus
     from legato.decoding.search import Search as Search
     from legato.errors import LegatoError as LegatoError
+    from legato.models.coqui.task import CoquiTask as CoquiTask
     from legato.ops.transducer import transducer_loss as transducer_loss
     from legato.store.packing import pack as pack
     from legato.store.reader import Store as Store
@@ -50,8 +60,10 @@ if TYPE_CHECKING:
     from legato.task import Column as Column
     from legato.task import Loss as Loss
     from legato.task import Phase as Phase
+    from legato.task import Picture as Picture
     from legato.task import Score as Score
     from legato.task import Sizes as Sizes
+    from legato.task import Sound as Sound
     from legato.task import Task as Task
 
 

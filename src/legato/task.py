@@ -50,9 +50,23 @@ class Batch:
     # If the plan rounded the shape up, its number of clips. The tensors have only the real ones.
     rows: int = 0
     host_keys: np.ndarray | None = None
+    whole: Sizes | None = None  # of the whole update, over all ranks
 
     def __len__(self) -> int:
         return len(self.clips)
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
+        """For loops that move batches themselves. A feed that is given the device does it sooner."""
+
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=non_blocking)
+
+        columns = {
+            key: Padded(move(x.values), move(x.lengths), x.host_lengths) for key, x in self.columns.items()
+        }
+        return replace(
+            self, audio=move(self.audio), lengths=move(self.lengths), keys=move(self.keys), columns=columns
+        )
 
     @property
     def sizes(self) -> Sizes:

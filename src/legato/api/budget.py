@@ -57,7 +57,11 @@ def choose(
     elif kept:
         memory = kept.memory_bytes
     else:
-        memory = memory_budget(task, world, STATE_COPIES + LOCAL_COPIES * (recipe.sync.mode == "local"))
+        memory = memory_budget(
+            task,
+            world,
+            STATE_COPIES + LOCAL_COPIES * (recipe.sync.mode == "local") + 2 * bool(recipe.average.decay),
+        )
         if meter := meter_for(world.device):
             trial = Trial(task, clips, tokens, Precision(precision, world.device), world.device, meter)
             memory = trial.budget(memory, usable)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from legato.api.own import own_task
 from legato.errors import LegatoError
 from legato.models.family import ModelSettings, ShippedTask
 from legato.models.pretrained.base import PretrainedSettings
@@ -10,6 +11,7 @@ from legato.models.synthesis import SynthesisSettings
 from legato.progress import log
 from legato.recipes.schema import Recipe
 from legato.store.mix import Mix
+from legato.task import Task
 from legato.text.files import saved_tokenizer
 from legato.text.learning import make_tokenizer
 from legato.text.tokenizers import Tokenizer
@@ -17,8 +19,18 @@ from legato.text.tokenizers import Tokenizer
 
 def model_of(recipe: Recipe) -> ModelSettings:
     if recipe.model is None:
-        raise LegatoError("The recipe has no model. Start it with a line such as `extends: conformer-ctc`.")
+        raise LegatoError(
+            "The recipe has no model. Give it a line such as `extends: conformer-ctc`, or a `task`."
+        )
     return recipe.model
+
+
+def sample_rate_of(recipe: Recipe) -> int:
+    return (own_task(recipe) or model_of(recipe)).sample_rate
+
+
+def untrained(recipe: Recipe, clips: Mix) -> Task:
+    return own_task(recipe) or new_task(model_of(recipe), clips)
 
 
 def tokenizer_for(model: ScratchSettings, clips: Mix) -> Tokenizer:

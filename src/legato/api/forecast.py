@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from legato.api import budget
-from legato.api.building import model_of, new_task
+from legato.api.building import sample_rate_of, untrained
 from legato.api.screening import check
 from legato.api.setup import make_plan
 from legato.batching.feed import Feed, trimmed
@@ -82,10 +82,10 @@ def forecast(recipe: Recipe, sources: list[Source], cluster: Cluster, given: Giv
 
 class _Forecast:
     def __init__(self, recipe: Recipe, sources: list[Source], cluster: Cluster, given: Given) -> None:
-        model, self._recipe, self._cluster = model_of(recipe), recipe, cluster
-        self._clips = Mix([open_source(source, model.sample_rate) for source in sources])
+        rate, self._recipe, self._cluster = sample_rate_of(recipe), recipe, cluster
+        self._clips = Mix([open_source(source, rate) for source in sources])
         self._device = device_for()
-        self._task = new_task(model, self._clips).to(self._device)
+        self._task = untrained(recipe, self._clips).to(self._device)
         self._clips = trimmed(self._clips, self._task.columns())
         self._checked = checked = check(self._task, self._clips, recipe)
         checked.screening.require(recipe.check.most_lost)

@@ -79,7 +79,7 @@ class Trial:
         use = np.zeros(len(self._clips), bool)
         use[clips] = True
         plan = Plan(self._clips.seconds, self._tokens, batch_seconds=1e12, use=use)
-        (batch,) = Feed(self._clips, plan, device=self._device, columns=self._task.columns())
+        (batch,) = Feed(self._clips, plan, ranks=1, device=self._device, columns=self._task.columns())
         batch = replace(batch, step=LAST_STAGE)
         buffers = [(buffer, buffer.clone()) for buffer in self._task.buffers()]
         try:

@@ -47,7 +47,7 @@ def find_model(path: Path) -> Path:
 def settings_of(folder: Path) -> ModelSettings:
     if (settings := load_recipe(folder / RECIPE).model) is None:
         raise LegatoError(
-            f"{folder} was trained from a Task in Python, which Legato cannot rebuild. "
+            f"{folder} is of a Task of your own, and loading a model runs no code. "
             f"Make the task, and give it safetensors.torch.load_file({str(folder / WEIGHTS)!r})."
         )
     return settings

@@ -25,6 +25,7 @@ FREE_KEYS = (
     "batch.memory_gb",
     "check.most_lost",
     "speed.",
+    "callbacks",
     "sync.",
     "augment.noise.source",
     "augment.rooms.source",

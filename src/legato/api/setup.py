@@ -1,6 +1,7 @@
 """Everything that comes before step 1. The run folder is written to only once all of it has worked."""
 
 import json
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from legato.api.transfer import starting_task
 from legato.batching import plan as planning
 from legato.batching.feed import trimmed
 from legato.batching.noise import Surroundings
+from legato.callbacks import Callback, Logger
 from legato.distributed.world import World
 from legato.errors import LegatoError
 from legato.files import atomic, fingerprint
@@ -44,6 +46,8 @@ class Request:
     valid: Source | None
     out: Path
     init: Path | None
+    callbacks: Sequence[Callback] = ()
+    loggers: Sequence[Logger] = ()
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     recipe, folder = request.recipe, RunFolder(request.out)
     folder.check_recipe(recipe)
     folder.check_start(request.init)
+    if recipe.valid.patience and request.valid is None:
+        raise LegatoError("valid.patience counts validations. Give --valid.")
     rate = model_of(recipe).sample_rate if request.task is None else request.task.sample_rate
     if (weights := recipe.data.weights) is not None and len(weights) != len(request.train):
         raise LegatoError(

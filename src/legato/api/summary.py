@@ -26,11 +26,15 @@ def announce(setup: Setup, world: World, steps: range) -> None:
 
 def summarise(setup: Setup, world: World, history: History) -> dict[str, Any]:
     """The content of summary.json. Time is the leader's, over all the starts of the run."""
-    traced = sum(history.causes.values()) or 1.0
+    traced, length = (
+        sum(history.causes.values()) or 1.0,
+        setup.recipe.train.length(setup.plan.steps_per_epoch),
+    )
     return {
         "steps": history.step,
         "epochs": history.step / setup.plan.steps_per_epoch,
-        "finished": history.step >= setup.recipe.train.length(setup.plan.steps_per_epoch),
+        "finished": history.stopped_early or history.step >= length,
+        "stopped_early": history.stopped_early and history.step < length,
         "loss": history.loss,
         "valid": history.valid,
         "best": history.best,

@@ -1,6 +1,7 @@
 """Brings a plan's batches to the device before they are needed. The host only copies bytes."""
 
 import math
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +9,11 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,6 +23,7 @@ from legato.batching.shapes import Shapes
 from legato.batching.speed import change_speed, lengths_at_speed
 from legato.batching.split import Fits, Time
 from legato.errors import LegatoError
+from legato.files import fingerprint
 from legato.store.derived import Ragged, derive
 from legato.store.mix import Mix
 from legato.store.reader import Store
@@ -89,8 +92,8 @@ def trimmed(clips: Store | Sequence[Store] | Mix, columns: Mapping[str, Column])
 class Feed:
     """An iterable of one rank's batches over `steps`, by default the first epoch.
 
-    `time`, `fits` and `shapes` go to `Plan.split`. A thread reads `ahead` updates in advance; there are no
-    worker processes, and a feed has no state beyond `steps`, so resuming is a matter of starting later.
+    Without `rank` and `ranks` it takes those of `torch.distributed`. `time`, `fits` and `shapes` go to
+    `Plan.split`. A thread reads `ahead` updates in advance; there are no worker processes.
     Several stores count as one, end to end. If the plan has windows, a second thread fetches the next whole.
     """
 
@@ -100,8 +103,8 @@ class Feed:
         plan: Plan,
         *,
         steps: range | None = None,
-        rank: int = 0,
-        ranks: int = 1,
+        rank: int | None = None,
+        ranks: int | None = None,
         device: torch.device | str = "cpu",
         columns: Mapping[str, Column] | None = None,
         time: Time | None = None,
@@ -117,30 +120,65 @@ class Feed:
             )
         if surroundings is not None:
             Mix([*self.store.stores, *surroundings.stores])  # it refuses another sample rate
+        if rank is None and ranks is None and dist.is_available() and dist.is_initialized():
+            rank, ranks = dist.get_rank(), dist.get_world_size()
+        rank, ranks = rank or 0, 1 if ranks is None else ranks
         if not 0 <= rank < ranks:
             raise LegatoError(f"There is no rank {rank} among {ranks}; ranks count from 0.")
         self.steps = plan.epoch(0) if steps is None else steps
         self._rank, self._split = rank, partial(plan.split, ranks=ranks, time=time, fits=fits, shapes=shapes)
-        self._ahead = max(1, ahead)
+        self._ahead, self._ranks, self._accumulates = max(1, ahead), ranks, fits is not None
+        self._first = self._next = self.steps.start  # where the next pass starts; the step to come
         self._columns = derive_columns(self.store, columns or {})
         self._device = torch.device(device)
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         if self._stream is not None:
             self._device = self._stream.device  # with its index: the reading thread has its own default
 
+    def __len__(self) -> int:
+        if self._accumulates:
+            raise TypeError("With `fits`, a step has any number of batches. Use len(feed.steps).")
+        return len(self.steps)
+
+    def __bool__(self) -> bool:
+        return True
+
     def __iter__(self) -> Iterator[Batch]:
-        for update in self.updates():
-            yield from update
+        with closing(self.updates()) as updates:
+            for update in updates:
+                if len(update.sizes) < self._ranks:  # the others would wait for a rank that has no batch
+                    raise LegatoError(
+                        f"Step {update.step} has {len(update.sizes)} clips for {self._ranks} ranks. "
+                        "Raise batch_seconds, or loop over feed.updates()."
+                    )
+                yield from update
+
+    def state_dict(self) -> dict[str, Any]:
+        """The first step that has not been handed out. It is the same on every rank, and for any number."""
+        return {"step": self._next, "plan": self._fingerprint()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass starts there."""
+        if state["plan"] != self._fingerprint():
+            raise LegatoError("The position was saved with another store or plan, so it means nothing here.")
+        self._first = self._next = max(int(state["step"]), self.steps.start)
+
+    def _fingerprint(self) -> str:
+        return fingerprint([self.store.fingerprint, self.plan.batch_seconds, self.plan.seed])
 
     def updates(self) -> Generator[Update, None, None]:
         """The same batches grouped by step, with an update even where this rank has no clips."""
-        windows = _ahead(self._windows(), 1) if self.plan.windowed else self._windows()
-        with closing(windows):
-            yield from _ahead((self._update(*loaded) for window in windows for loaded in window), self._ahead)
+        steps, self._first = self.steps[bisect_left(self.steps, self._first) :], self.steps.start
+        windows = _ahead(self._windows(steps), 1) if self.plan.windowed else self._windows(steps)
+        loaded = _ahead((self._update(*one) for window in windows for one in window), self._ahead)
+        with closing(windows), closing(loaded):
+            for update in loaded:
+                self._next = update.step + 1
+                yield update
 
-    def _windows(self) -> Generator[list[Loaded], None, None]:
+    def _windows(self, wanted: range) -> Generator[list[Loaded], None, None]:
         """One request for all that this rank needs of a window lets the store read it in long runs."""
-        for _, steps in groupby(self.steps, self.plan.window):
+        for _, steps in groupby(wanted, self.plan.window):
             shares = {step: self._split(step) for step in steps}
             mine = [planned.clips.tolist() for share in shares.values() for planned in share[self._rank]]
             clips = list(dict.fromkeys(chain.from_iterable(mine)))
@@ -154,11 +192,9 @@ class Feed:
         mine = shares[self._rank]
         audio = sum(float((self.plan.seconds[planned.clips] / planned.speeds).sum()) for planned in mine)
         padded = sum(planned.shape[0] * planned.seconds for planned in mine)
-        finishers = [partial(self._finish, step, self._stage(planned, samples)) for planned in mine]
-        keys = np.concatenate([planned.keys for planned in everyone])
-        return Update(
-            step, replace(self._sizes(clips, speeds), keys=keys), round(audio, 3), round(padded, 3), finishers
-        )
+        whole = replace(self._sizes(clips, speeds), keys=np.concatenate([one.keys for one in everyone]))
+        finishers = [partial(self._finish, step, whole, self._stage(planned, samples)) for planned in mine]
+        return Update(step, whole, round(audio, 3), round(padded, 3), finishers)
 
     def _sizes(self, clips: np.ndarray, speeds: np.ndarray) -> Sizes:
         columns = {name: column.lengths(clips) for name, column in self._columns.items()}
@@ -194,7 +230,7 @@ class Feed:
             moved = [tensor.pin_memory().to(self._device, non_blocking=True) for tensor in tensors]
             return moved, self._stream.record_event()
 
-    def _finish(self, step: int, staged: _Staged) -> Batch:
+    def _finish(self, step: int, whole: Sizes, staged: _Staged) -> Batch:
         """The part that runs on the consumer's stream."""
         if staged.arrived is not None and isinstance(staged.pcm, Tensor):
             consumer = torch.cuda.current_stream(self._device)
@@ -211,17 +247,10 @@ class Feed:
         if rows := staged.planned.rows:  # a change of speed rounds its length up
             longest = math.ceil(staged.planned.seconds * self.store.sample_rate) + 1
             audio = functional.pad(audio, (0, max(0, longest - audio.shape[1])))
+        more: dict[str, Any] = {"rows": rows, "host_keys": staged.planned.keys, "whole": whole}
         listed = staged.planned.clips, staged.ids, staged.texts
         return Batch(
-            step,
-            *listed,
-            audio,
-            lengths,
-            host_lengths,
-            keys,
-            columns,
-            rows=rows,
-            host_keys=staged.planned.keys,
+            step, *listed, audio, lengths, host_lengths, keys, columns, rows, staged.planned.keys, whole
         )
 
 

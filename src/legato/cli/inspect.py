@@ -59,12 +59,12 @@ def _recipe(name: str | None, overrides: list[str]) -> tuple["Recipe | None", in
                 f"`inspect` takes one source, and keys only with --recipe. Drop {overrides[0]!r}."
             )
         return None, None
-    from legato.api.building import model_of
+    from legato.api.building import sample_rate_of
     from legato.recipes.files import parse_overrides
     from legato.recipes.loading import load_recipe
 
     recipe = load_recipe(name, parse_overrides(overrides))
-    return recipe, model_of(recipe).sample_rate
+    return recipe, sample_rate_of(recipe)
 
 
 def _findings(store: "Store", recipe: "Recipe | None", valid: Corpus | None) -> dict[str, Any]:
@@ -77,10 +77,10 @@ def _findings(store: "Store", recipe: "Recipe | None", valid: Corpus | None) -> 
     if recipe is None:
         screening = screen_alone(store, held_out)
     else:
-        from legato.api.building import model_of, new_task
+        from legato.api.building import untrained
         from legato.api.screening import check
 
-        screening = check(new_task(model_of(recipe), clips), clips, recipe, held_out).screening
+        screening = check(untrained(recipe, clips), clips, recipe, held_out).screening
     return overview(store) | {
         "lost": screening.lost_share(),
         "unknown_symbols": screening.unknown_symbols(),

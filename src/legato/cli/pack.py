@@ -35,10 +35,10 @@ def pack(
     if recipe is not None:
         if sample_rate is not None:
             raise LegatoError("Give --sample-rate or --recipe, not both.")
-        from legato.api.building import model_of
+        from legato.api.building import sample_rate_of
         from legato.recipes.loading import load_recipe
 
-        sample_rate = model_of(load_recipe(recipe)).sample_rate
+        sample_rate = sample_rate_of(load_recipe(recipe))
     rate = packing.DEFAULT_RATE if sample_rate is None else sample_rate
     store = packing.pack(list(map(corpus, sources)), out, rate, storage=storage)
     if place().rank:

@@ -16,7 +16,7 @@ from legato.cluster import place
 @reads_corpora
 def train(
     recipe: Annotated[
-        str, typer.Argument(metavar="RECIPE", help="A name from `legato recipes`, or a YAML file.")
+        str, typer.Argument(metavar="RECIPE", help="From `legato recipes`, a YAML file, or file.py:Task.")
     ],
     train: Annotated[
         list[str], typer.Option(metavar="SOURCE", help=f"{SOURCE_HELP} Repeat it to mix several.")
@@ -62,7 +62,8 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
 
     shares = sorted(summary["time"].items(), key=lambda item: -item[1])
     rows = {
-        "Steps": f"{summary['steps']:,} in {clock(summary['seconds'])}",
+        "Steps": f"{summary['steps']:,} in {clock(summary['seconds'])}"
+        + ", stopped early" * summary["stopped_early"],
         "Loss": "not finite" if summary["loss"] is None else f"{summary['loss']:.4g}",
         "Speed": f"{summary['audio_per_second']:,.0f} audio seconds per second",
         "Time": ", ".join(

@@ -1,9 +1,10 @@
 """What the columns of a table or the keys of a record mean, and how their values become a row."""
 
+import json
 import math
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +123,12 @@ def claimed(value: Any, scale: float = 1.0) -> float | None:
         return None
 
 
+def extra_of(record: Mapping[Any, Any], used: Container[Any]) -> str | None:
+    """The fields that play no role, for a task's own columns."""
+    others = {str(key): value for key, value in record.items() if key not in used and value not in (None, "")}
+    return json.dumps(others, default=str) if others else None
+
+
 def in_split(fields: Fields, reading: Reading) -> bool:
     return reading.split is None or same_split(str(fields.get("split") or ""), reading.split)
 
@@ -146,7 +153,9 @@ def build_row(file: Path, line: int, fields: Fields, audio: Recording, decimal_c
         name = f"{name}@{start:.3f}"
     text, speaker = text_of(fields.get("text"), "text"), text_of(fields.get("speaker"), "speaker")
     name = text_of(fields.get("id"), "id") or name
-    return Row(file, line, name, audio, text, speaker or None, start or 0.0, seconds, stated)
+    return Row(
+        file, line, name, audio, text, speaker or None, start or 0.0, seconds, stated, fields.get("extra")
+    )
 
 
 def check_segment(start: float, seconds: float | None) -> None:

@@ -37,6 +37,7 @@ class Row:
     start: float = 0.0
     seconds: float | None = None  # of a segment; None runs to the end of the recording
     stated: float | None = None  # the length that the corpus claims, which is only checked
+    extra: str | None = None  # its other fields, as a JSON object
 
     @property
     def is_segment(self) -> bool:

@@ -3,9 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
+from typing import Any
 
 from legato.corpus.cells import Quoting, leaves_quote_open, split_cells
-from legato.corpus.fields import THOUSANDS_OR_DECIMAL, TIMES, build_row, in_split
+from legato.corpus.fields import THOUSANDS_OR_DECIMAL, TIMES, build_row, extra_of, in_split
 from legato.corpus.lines import Line, numbered_lines
 from legato.corpus.paths import Locator, is_audio_name
 from legato.corpus.rows import BadRow, Recording, Rejected, Rows
@@ -80,6 +81,9 @@ class _Shape:
         self._open_ended = roles["text"] == self._width - 1 and self._separator != "|"
         self._suffixed = any(map(is_audio_name, table.column(roles["audio"])))
         self._header = [name.casefold() for name in table.header or [] if name]
+        self._others = [
+            (n, name) for n, name in enumerate(table.header or []) if name and n not in roles.values()
+        ]
         self._time_before_text = any(roles.get(role) == roles["text"] - 1 for role in TIMES)
 
     def whole_rows(self, lines: Iterator[Line | Rejected]) -> Iterator[Line | Rejected]:
@@ -114,7 +118,7 @@ class _Shape:
             return any(map(is_audio_name, cells))
         return len(cells) >= self._width or any(map(is_audio_name, cells))
 
-    def fields(self, line: str) -> dict[str, str] | None:
+    def fields(self, line: str) -> dict[str, Any] | None:
         """None for an empty row, or the header again in files that were joined."""
         cells = self._cells(line.rstrip(self._separator + " ") if self._padded else line)
         filled = [cell for cell in cells if cell.strip(self._separator)]
@@ -126,7 +130,10 @@ class _Shape:
             raise BadRow(f"{len(cells)} cells for {self._width} columns", "row has too many cells")
         if len(cells) == 1:
             raise BadRow(f"no {self._separator!r} in {line[:60]!r}", "row has too few cells")
-        return {role: cells[n] if n < len(cells) else "" for role, n in self._roles.items()}
+        extra = extra_of({name: cells[n] for n, name in self._others if n < len(cells)}, ())
+        return {role: cells[n] if n < len(cells) else "" for role, n in self._roles.items()} | {
+            "extra": extra
+        }
 
     def _cells(self, line: str) -> list[str]:
         cells = split_cells(line, self._separator, self._quoting)

@@ -19,6 +19,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import cloudpickle
 import torch.distributed as dist
 
 from legato.cluster import Place, address, place
@@ -103,13 +104,13 @@ def _private_store() -> dist.TCPStore:
 
 
 def _write_job(job: Callable[[World], Any], folder: Path) -> None:
-    # Plain pickle copies tensors. Multiprocessing's own would make all ranks share one set of weights.
+    # Multiprocessing's own pickling would make all ranks share one set of weights, and knows no notebook.
     try:
-        (folder / "job").write_bytes(pickle.dumps(job))
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        (folder / "job").write_bytes(cloudpickle.dumps(job))
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
         raise LegatoError(
             f"The task cannot be sent to the other ranks ({error}). "
-            "Define its class at the top level of a file, or start the script with torchrun."
+            "Give `train` a function that makes it, or start the script with torchrun."
         ) from error
 
 

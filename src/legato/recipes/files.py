@@ -1,6 +1,7 @@
 """Finds and reads recipe files. It needs no PyTorch, so listing the recipes is instant."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ SHIPPED = Path(__file__).parent / "shipped"
 LENGTH_KEYS = {"train.steps", "train.epochs"}
 PATH_KEYS = "model.text.file", "model.text.lexicon", "augment.noise.source", "augment.rooms.source"
 ARCH, PRETRAINED = "model.arch", "model.pretrained"  # the first may be lines instead, and the second a name
+CODE_KEYS = "task", "callbacks", "log.to"  # they name objects in the user's files
 
 Keys = dict[str, Any]  # by dotted name
 
@@ -23,8 +25,14 @@ def shipped() -> dict[str, str]:
     return {path.stem: path.read_text("utf-8").splitlines()[0].lstrip("# ") for path in paths}
 
 
+def is_reference(text: str) -> bool:
+    return bool(re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+", text))
+
+
 def read_keys(recipe: str | os.PathLike[str], folder: Path = Path(), seen: tuple[Path, ...] = ()) -> Keys:
     """The keys of a shipped recipe or a file, over those of the recipe that it `extends`."""
+    if is_reference(str(recipe)) and not (folder / recipe).exists():
+        return anchored({"task": str(recipe)}, folder)
     path = _locate(recipe, folder)
     if path.resolve() in seen:
         raise LegatoError(f"{path} extends itself, directly or through another recipe.")
@@ -38,7 +46,15 @@ def anchored(keys: Keys, folder: Path) -> Keys:
     """Paths made absolute, so that they mean the same in a run's own copy of the recipe."""
     given = [key for key in (*PATH_KEYS, ARCH, PRETRAINED) if isinstance(keys.get(key), str | os.PathLike)]
     paths = {key: folder.absolute() / Path(keys[key]).expanduser() for key in given}
+    keys = keys | {key: _anchored_code(keys[key], folder) for key in CODE_KEYS if key in keys}
     return keys | {key: str(path) for key, path in paths.items() if key != PRETRAINED or path.is_dir()}
+
+
+def _anchored_code(value: Any, folder: Path) -> Any:
+    if isinstance(value, list | tuple):
+        return [_anchored_code(one, folder) for one in value]
+    in_file = isinstance(value, str) and ".py:" in value
+    return str(folder.absolute() / Path(value).expanduser()) if in_file else value
 
 
 def overlay(base: Keys, changes: Keys) -> Keys:

@@ -36,7 +36,7 @@ def load_recipe(
     elif recipe is not None and any(key.startswith("model.") for key in keys):
         raise LegatoError(f"Set model.family in {where}, or `extends`. The families: {', '.join(FAMILIES)}.")
     for key in keys:
-        if key not in known:
+        if key not in known and not key.startswith("arguments."):
             raise LegatoError(_unknown(key, known, where))
     sections = nest(keys)
     if family is not None:
@@ -72,7 +72,7 @@ def _validate(section: type[S], values: dict[str, Any], prefix: str, where: str)
         reasons = [problem["msg"] for problem in problems if _culprit(problem["loc"], values)[0] == key]
         reason = ", or ".join(dict.fromkeys(text.removeprefix("Value error, ") for text in reasons))
         given = "" if isinstance(value, dict) else f" = {value!r}"
-        name = f"{prefix}{key}".rstrip(".")
+        name = f"{prefix}{key}".rstrip(".") or "keys"
         raise LegatoError(
             f"Bad {name}{given} in {where}: {reason.replace('Input should', 'it must')}."
         ) from error

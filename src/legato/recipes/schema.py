@@ -3,7 +3,7 @@
 from typing import Annotated, Literal, Self
 
 import yaml
-from pydantic import Field, SerializeAsAny, model_validator
+from pydantic import AfterValidator, Field, JsonValue, SerializeAsAny, model_validator
 
 from legato.distributed.link import USUAL_ROUND
 from legato.models.conformer.ctc import ConformerCtcSettings
@@ -15,6 +15,7 @@ from legato.models.pretrained.wav2vec2 import Wav2Vec2Settings
 from legato.models.pretrained.whisper import WhisperSettings
 from legato.models.tacotron.settings import TacotronSettings
 from legato.models.xtts.settings import DvaeSettings, XttsSettings
+from legato.recipes.files import is_reference
 from legato.settings import Settings
 from legato.training.acceleration import SpeedSettings
 from legato.training.checkpoints import CheckpointSettings
@@ -35,7 +36,15 @@ FAMILIES: dict[str, type[ModelSettings]] = {
 }
 DEFAULT_EPOCHS = 10
 
+
+def _names_an_object(reference: str) -> str:
+    if not is_reference(reference):
+        raise ValueError("it must be file.py:Name or module:Name")
+    return reference
+
+
 Positive = Annotated[float, Field(gt=0)]
+Reference = Annotated[str, AfterValidator(_names_an_object)]
 Speed = Annotated[float, Field(ge=0.5, le=2)]
 
 
@@ -96,6 +105,13 @@ class AugmentSettings(Settings):
 
 class LogSettings(Settings):
     every: int = Field(50, ge=1, description="steps")
+    to: tuple[Reference, ...] = Field((), description="a `legato.Logger` for each tracker, as file.py:Name")
+
+
+class AverageSettings(Settings):
+    decay: float | None = Field(
+        None, gt=0, lt=1, description="of an average of the weights, which is the model"
+    )
 
 
 class ValidSettings(Settings):
@@ -103,6 +119,7 @@ class ValidSettings(Settings):
     share: float | None = Field(
         None, gt=0, lt=1, description="of the wall time; beyond it, validations are left out"
     )
+    patience: int | None = Field(None, ge=1, description="stop after so many validations without a new best")
 
 
 class SyncSettings(Settings):
@@ -113,11 +130,16 @@ class SyncSettings(Settings):
 
 
 class Recipe(Settings):
-    """`model` is absent when the task is a Python object."""
+    """`model` is absent when the task is the user's own."""
 
     seed: int = Field(0, ge=0, lt=2**63)
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     model: SerializeAsAny[ModelSettings] | None = None
+    task: Reference | None = Field(
+        None, description="your own `legato.Task` in place of a model, as file.py:Name"
+    )
+    arguments: dict[str, JsonValue] = Field({}, description="the keyword arguments of that task")
+    callbacks: tuple[Reference, ...] = Field((), description="each a `legato.Callback`, as file.py:Name")
     init: InitSettings = InitSettings()
     train: TrainSettings = TrainSettings()
     data: DataSettings = DataSettings()
@@ -125,12 +147,19 @@ class Recipe(Settings):
     batch: BatchSettings = BatchSettings()
     augment: AugmentSettings = AugmentSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
+    average: AverageSettings = AverageSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     valid: ValidSettings = ValidSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
     speed: SpeedSettings = SpeedSettings()
     sync: SyncSettings = SyncSettings()
+
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if self.model is not None and (self.task or self.arguments):
+            raise ValueError("`task` and `arguments` replace `model`, so give one or the other")
+        return self
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

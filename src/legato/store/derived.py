@@ -46,7 +46,7 @@ class Ragged:
 
 def derive(store: Store, name: str, settings: Any, compute: Compute, parallel: bool = False) -> Ragged:
     """The column that `compute` makes of this store under these settings."""
-    path = cache.columns_path(store) / f"{fingerprint([VERSION, name, settings])}.arrow"
+    path = cache.columns_path(store) / f"{fingerprint([VERSION, name, settings, store.extra_hash])}.arrow"
     cache.touch(path.parent)
     if not path.exists():
         _write(path, _compute(store, name, compute, granted_cores() if parallel else 1))

@@ -21,6 +21,7 @@ PROBLEM = ["file", "line", "reason", "detail"]
 
 def write_index(folder: Path, blocks: int, survey: Survey) -> None:
     digest, clips, samples = hashlib.sha256(str(survey.sample_rate).encode()), 0, 0
+    extras = hashlib.sha256()
     with (
         atomic(folder / layout.INDEX) as index_path,
         atomic(folder / layout.REJECTED) as rejected_path,
@@ -34,6 +35,7 @@ def write_index(folder: Path, blocks: int, survey: Survey) -> None:
             rejected.writelines(json.dumps(problem) + "\n" for problem in bad.to_pylist())
             index.write_table(good.select(layout.SCHEMA.names).combine_chunks())
             digest.update(good["digest"].to_numpy().astype("<u8").tobytes())
+            extras.update("".join(f"{one}\n" for one in good["extra"].to_pylist()).encode())
             clips, samples = clips + len(good), samples + int(good["samples"].to_numpy().sum())
     if not clips:
         raise LegatoError(_nothing_usable(folder, survey))
@@ -52,6 +54,7 @@ def write_index(folder: Path, blocks: int, survey: Survey) -> None:
         "format": survey.format,
         "sources": survey.sources[:10],
         "fingerprint": digest.hexdigest()[:16],
+        "extra_hash": extras.hexdigest()[:16],
         "origin": survey.origin,
         "index_hash": file_hash(folder / layout.INDEX),
         "shard_bytes": [shard.stat().st_size for shard in shards],

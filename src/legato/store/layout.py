@@ -28,6 +28,7 @@ SCHEMA = pa.schema(
         ("stated", pa.float32()),
         ("file", pa.string()),
         ("line", pa.int64()),
+        ("extra", pa.large_string()),
     ]
 )
 

@@ -123,6 +123,7 @@ class PartWriter:
             "swing": high - low,
             "clipped": clipped / len(samples),
             "stated": row.stated or 0.0,
+            "extra": row.extra,
             # Paths stay out of this: a corpus that moved is the same corpus, and its runs resume.
             "digest": xxhash.xxh3_64_intdigest(json.dumps([name, text, speaker, checksum]).encode()),
         }

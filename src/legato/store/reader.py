@@ -32,7 +32,7 @@ from legato.text.tokenizers import Tokenizer
 T = TypeVar("T")
 
 HASHED_AT_ONCE = 2**28  # bytes of index; a larger one is checked only by `verify`
-SHOWN = ["id", "text", "speaker", "samples", "file", "line"]
+SHOWN = ["id", "text", "speaker", "samples", "file", "line", "extra"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,9 @@ class Clip:
     line: int
     position: int
     store: "Store" = field(repr=False, compare=False)
+    extra: dict[str, Any] = field(
+        default_factory=dict, compare=False
+    )  # the corpus's other fields, as written
 
     def audio(self) -> np.ndarray:
         """The samples as float32 at full scale 1."""
@@ -70,6 +73,7 @@ class Store:
             self.sample_rate, self.total_seconds = int(header["sample_rate"]), float(header["seconds"])
             self.format, self.fingerprint = str(header["format"]), str(header["fingerprint"])
             self.storage, self._index_hash = str(header["storage"]), header["index_hash"]
+            self.extra_hash = str(header["extra_hash"])
             self._length, self._numbers = int(header["clips"]), dict[str, np.ndarray]()
             self._open_index()
             self._open_shards(header["shard_bytes"])
@@ -127,8 +131,18 @@ class Store:
     def _clips(self, start: int, count: int) -> list[Clip]:
         rows = zip(*(self._columns[name].slice(start, count).to_pylist() for name in SHOWN), strict=True)
         return [
-            Clip(name, text, speaker, samples / self.sample_rate, file, line, position, self)
-            for position, (name, text, speaker, samples, file, line) in enumerate(rows, start)
+            Clip(
+                name,
+                text,
+                speaker,
+                samples / self.sample_rate,
+                file,
+                line,
+                position,
+                self,
+                json.loads(extra or "{}"),
+            )
+            for position, (name, text, speaker, samples, file, line, extra) in enumerate(rows, start)
         ]
 
     def numbers(self, name: str) -> np.ndarray:

@@ -19,6 +19,8 @@ class History:
     runners_up: list[dict[str, Any]] = field(default_factory=list)  # the next best, in order
     budgets: dict[str, float] = field(default_factory=dict)  # lowered after running out of memory, by device
     compiled: bool = False  # `speed.compile: auto` found the run long enough
+    since_best: int = 0  # validations
+    stopped_early: bool = False  # by `valid.patience` or by a callback
 
     def validated(self, measures: dict[str, float], goal: str, kept: int = 1) -> None:
         """Error rates often tie, early on at 100%; the loss then decides."""
@@ -29,6 +31,10 @@ class History:
         self.valid = {"step": self.step, **{name: finite(value) for name, value in measures.items()}}
         results = filter(None, [self.valid, self.best, *self.runners_up])
         self.best, *self.runners_up = sorted(results, key=rank)[:kept]
+        self.since_best = 0 if self.best is self.valid else self.since_best + 1
+
+    def out_of_patience(self, patience: int | None) -> bool:
+        return patience is not None and self.since_best >= patience
 
     @property
     def best_steps(self) -> list[int]:

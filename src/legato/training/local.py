@@ -194,4 +194,4 @@ def _rows(batch: Batch, rows: slice) -> Batch:
     listed = batch.clips[rows], batch.ids[rows], batch.texts[rows]
     keys = None if batch.host_keys is None else batch.host_keys[rows]
     tensors = audio.values, audio.lengths, audio.host_lengths, batch.keys[rows]
-    return Batch(batch.step, *listed, *tensors, columns, host_keys=keys)
+    return Batch(batch.step, *listed, *tensors, columns, host_keys=keys, whole=batch.whole)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -20,6 +20,8 @@ from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
 from legato.training import health
 from legato.training.acceleration import COMPILING_REPAYS, quiet_collector
+from legato.training.average import TRAINED
+from legato.training.calling import Calls
 from legato.training.checkpoints import Checkpoints
 from legato.training.history import History
 from legato.training.monitor import Monitor
@@ -67,6 +69,8 @@ class Loop:
     every: Intervals
     kept_best: int
     world: World
+    calls: Calls
+    patience: int | None
     may_compile: bool  # once the run shows itself long enough
     gbit: float | None  # of the link, if there are several ranks
     _pending: deque[Awaited] = field(default_factory=deque)
@@ -81,11 +85,13 @@ class Loop:
         """Train to the last step, or until a signal or a lasting fault; each ends with a checkpoint."""
         self.updater.task.train()
         with on_stop_signal(self._ask_to_stop), quiet_collector():
+            self.calls.call("on_start")
             while not self._train():
                 self._make_room()
             self._finish_saving()
-        if self._failure is not None:
-            raise self._failure
+        self.calls.call("on_end")
+        if (failure := self._failure or self.calls.error) is not None:
+            raise failure
 
     def _ask_to_stop(self) -> None:
         self._asked_to_stop = True
@@ -127,8 +133,11 @@ class Loop:
     def _step(self, update: Update) -> None:
         step, last, plan = update.step + 1, self.steps.stop, self.supply.plan
         factor = self.schedule.factor(step, last, plan.seconds_per_step)
-        self._pending.append(self.updater(update, factor, self.recorder, self._asked_to_stop))
+        stop = self._asked_to_stop or self.calls.told_to_stop or self.calls.error is not None
+        self._pending.append(self.updater(update, factor, self.recorder, stop))
         self.recorder.enter(Cause.LOG)
+        self.calls.step = step
+        self.calls.call("on_step")
         while len(self._pending) > self.updater.lag:
             self._read()
         self._stopping |= self.updater.stopping
@@ -180,9 +189,19 @@ class Loop:
         result = self._validate() if validate and not self._failure else None
         if result or self.history.step == self.steps.stop or self.history.step % self.every.log == 0:
             self.monitor.write_row(result)
+        self._consider_ending(result)
         best = result is not None and self.history.step in self.history.best_steps
         if save or best or self._stopping:
             self._save()
+
+    def _consider_ending(self, result: Result | None) -> None:
+        if result is not None:
+            self.calls.call("on_validation", dict(result.measures))
+            if self.history.out_of_patience(self.patience):
+                log.info(f"Stopping early: step {self.history.model_step} is still the best.")
+                self.calls.stop()
+        if any(self.world.gather(self.calls.told_to_stop)):
+            self._stopping = self.history.stopped_early = True
 
     def _check_health(self, update: Update) -> None:
         task, step = self.updater.task, self.history.step
@@ -226,7 +245,9 @@ class Loop:
         state = self.updater.state_to_save()
         if self.world.leads:
             self.checkpoints.wait(self.recorder.tick)
-            self.checkpoints.save(self.updater.task, state, self.history)
+            with self.updater.published():
+                state |= {} if self.updater.average is None else {TRAINED: self.updater.average.other}
+                self.checkpoints.save(self.updater.task, state, self.history)
         self._saved = self.history.step
 
     def _finish_saving(self) -> None:
@@ -244,10 +265,18 @@ class Loop:
         assert self.scorer is not None
         self.recorder.enter(Cause.VALIDATE)
         self.world.copy_from_leader(self.updater.buffers())  # score the model that will be saved
+        if self.updater.average is not None and self.updater.mode == "local":
+            self.world.copy_from_leader([self.updater.average.other])
         try:
-            with self.updater.precision.autocast():
-                result = self.scorer(lambda _: self.recorder.tick(), self._rescue)
-                result = replace(result, shown=self.scorer.exhibits(self._rescue))
+            with ExitStack() as held, self.updater.precision.autocast():
+
+                def rescue() -> None:
+                    held.close()
+                    self._rescue()
+
+                held.enter_context(self.updater.published())
+                result = self.scorer(lambda _: self.recorder.tick(), rescue)
+                result = replace(result, shown=self.scorer.exhibits(rescue))
         except torch.OutOfMemoryError as error:
             raise LegatoError(
                 f"Validation ran out of memory at step {self.history.step}. Run the same command with a "

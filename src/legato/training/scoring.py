@@ -57,7 +57,7 @@ class Scorer:
             store.strings("id", few.tolist()),
             Plan(*sizes, 1e12, use=np.isin(np.arange(len(store)), few)),
         )
-        self._few = Feed(store, plan, device=world.device, columns=task.columns(), fits=fits)
+        self._few = Feed(store, plan, ranks=1, device=world.device, columns=task.columns(), fits=fits)
         self.steps = len(self._feed.steps)
 
     def __call__(self, progress: Callable[[int], None], rescue: Callable[[], None] = lambda: None) -> Result:

@@ -1,6 +1,7 @@
 """One update: forward, backward, exchange and step for each phase. Nothing here reads from the device."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -19,6 +20,7 @@ from legato.task import Batch, Phase, Task
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
 from legato.training.acceleration import Accelerator
+from legato.training.average import TRAINED, Average
 from legato.training.optimizers import Optimizer, OptimizerSettings
 from legato.training.precision import Precision
 
@@ -95,6 +97,8 @@ class Updater:
         self._parts = [Part(phase, terms, settings, world.ranks, half) for phase in task.phases()]
         self.mode, self.lag = "half" if half else "exact", LAG
         self.accelerator = Accelerator()
+        self.average: Average | None = None
+        self._trained: Tensor | None = None  # from a checkpoint whose weights are an average
         self.stopping = False  # all ranks have agreed to stop, ahead of the outcomes
         self.gradient_bytes = sum(w.nbytes for part in self._parts for w in part.parameters) / (1 + half)
         self._names = [name for part in self._parts for name in part.terms]
@@ -105,6 +109,21 @@ class Updater:
         task.zero_grad()
         # Set when a rank runs out of memory. Updates that the host has queued meanwhile then change nothing.
         self._halted = torch.zeros((), dtype=torch.bool, device=world.device)
+
+    def keep_average(self, decay: float | None) -> None:
+        """Call once the weights are restored."""
+        if decay is not None:
+            self.average = Average([weight for part in self._parts for weight in part.parameters], decay)
+            if self._trained is not None:
+                self.average.other.copy_(self._trained)
+                self.average.swap()
+        self._trained = None
+
+    def published(self) -> AbstractContextManager[None]:
+        """Within it, the task has the weights that are scored and saved."""
+        if self.average is None:
+            return nullcontext()
+        return self.average.swapped_in()
 
     def go_on(self) -> None:
         """Call before redoing an update that ran out of memory."""
@@ -140,6 +159,7 @@ class Updater:
         return self.state()
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
+        self._trained = saved.get(TRAINED)
         if "outer.ranks" in saved:
             log.warning("The checkpoint is from local mode. The run goes on with its first rank's optimizer.")
         for name, tensor in self.state().items():
@@ -175,6 +195,8 @@ class Updater:
             norms.append(norm)
         for tensor, old in zip(self._exposed(), before, strict=True):
             tensor.copy_(old.where(trouble, tensor))
+        if self.average is not None:
+            self.average.update(update.step, trouble)
         self.precision.adapt(trouble & ~self._halted)
         return self._report(update, factor, torch.stack(norms).norm(), trouble)
 
@@ -221,7 +243,7 @@ class Updater:
             part.exchange.arm()
         if terms.requires_grad:
             # Other phases' parameters may be in the graph, and must get no gradient from this one.
-            inputs = part.parameters if len(self._parts) > 1 else None
+            inputs = [one for one in part.parameters if one.requires_grad] if len(self._parts) > 1 else None
             (terms.sum() * self.precision.scale).backward(inputs=inputs)
 
     def _terms(self, part: Part, batch: Batch, counts: Mapping[str, float]) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 from legato.corpus.archives import member_of
 from legato.corpus.commands import recording_of
 from legato.corpus.documents import Record, first_keys, records
-from legato.corpus.fields import check_segment, seconds_of, text_of
+from legato.corpus.fields import check_segment, extra_of, seconds_of, text_of
 from legato.corpus.keyed import Keyed
 from legato.corpus.paths import Locator
 from legato.corpus.rows import BadRow, Recording, Rejected, Row, Rows
@@ -101,7 +101,9 @@ class _Manifest:
             text, speaker = (text_of(supervision.get(key), key) for key in ("text", "speaker"))
         except BadRow as error:
             return error.at(self._path, line)
-        return Row(self._path, line, name, audio, text, speaker or None, start, seconds)
+        custom = supervision["custom"] if isinstance(supervision.get("custom"), dict) else {}
+        extra = extra_of({key: supervision.get(key) for key in ("language", "gender")} | custom, ())
+        return Row(self._path, line, name, audio, text, speaker or None, start, seconds, extra=extra)
 
     def _recording(self, line: int, cut: Record, channel: Any) -> Recording:
         recording = _mapping(cut["recording"])

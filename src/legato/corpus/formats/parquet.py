@@ -11,7 +11,7 @@ import soundfile
 
 from legato.corpus import limits
 from legato.corpus.compression import first_bytes
-from legato.corpus.fields import build_row, in_split, recognise, require, text_of
+from legato.corpus.fields import build_row, extra_of, in_split, recognise, require, text_of
 from legato.corpus.paths import Locator
 from legato.corpus.rows import BadRow, Recording, Rows
 from legato.corpus.source import Reading
@@ -32,14 +32,21 @@ def column_names(path: Path) -> list[str]:
 def read(path: Path, reading: Reading) -> Rows:
     file, locate = _open(path), Locator(path, reading, above=1)
     columns = _columns(file.schema_arrow, path, reading)
-    for line, record in enumerate(_records(file, path, list(columns.values())), 1):
+    others = [field.name for field in file.schema_arrow if _is_plain(field.type)]
+    for line, record in enumerate(_records(file, path, [*columns.values(), *others]), 1):
         fields = {role: record[name] for role, name in columns.items()}
+        fields["extra"] = extra_of(record, columns.values())
         try:
             if in_split(fields, reading):
                 audio = _recording(fields["audio"], path, line, locate)
                 yield build_row(path, line, fields, audio)
         except BadRow as error:
             yield error.at(path, line)
+
+
+def _is_plain(kind: Any) -> bool:
+    """Lists and bytes may be stored features, which are larger than the audio."""
+    return pa.types.is_primitive(kind) or pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
 
 def _open(path: Path) -> Any:

@@ -11,7 +11,7 @@ from legato.corpus.commands import output_of, require_permission
 from legato.corpus.compression import open_bytes
 from legato.corpus.documents import parse_record
 from legato.corpus.encoding import wide_or_marked
-from legato.corpus.fields import build_row, recognise
+from legato.corpus.fields import build_row, extra_of, recognise
 from legato.corpus.paths import is_audio_name
 from legato.corpus.rows import BadRow, Recording, Rejected, Row, Rows
 from legato.corpus.source import Reading
@@ -122,6 +122,7 @@ class _Archive:
                 raise BadRow(f"{key}.json: {parsed.detail}", parsed.reason)
             values, roles = list(parsed[1].values()), recognise(list(parsed[1]), self._reading)
             fields = {role: values[roles[role]] for role in ("text", "speaker", "duration") if role in roles}
+            fields["extra"] = extra_of(parsed[1], [list(parsed[1])[position] for position in roles.values()])
         if sample.text is not None and "text" not in self._reading.corpus.columns:
             fields["text"] = self._decode(sample.text, key)
         if "text" not in fields:

@@ -169,7 +169,7 @@ COMMON: dict[str, Rule] = {
     "mixed_precision|precision|use_grad_scaler|allow_tf32|cudnn_.*": needless(
         "the precision follows the GPU"
     ),
-    r"num_\w*loader_workers|precompute_num_workers|compute_\w+|phoneme_cache_path|audio\.resample": rules.PACKED,
+    r"\w*num_\w*workers|compute_\w+|phoneme_cache_path|audio\.resample": rules.PACKED,
     "batch_group_size|shuffle|drop_last|start_by_longest": rules.SHUFFLED,
     "eval_batch_size": rules.SCORING,
     "run_eval|eval_split_.*|test_.*|print_eval": needless(

@@ -1,0 +1,165 @@
+"""Puts the loop together on one rank, and runs it from the newest checkpoint."""
+
+import math
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import chain
+from typing import cast
+
+import torch
+
+from legato.api.model_folder import publish
+from legato.api.setup import Setup
+from legato.api.summary import announce
+from legato.batching.feed import Feed
+from legato.callbacks import Callback, Logger
+from legato.distributed import link
+from legato.distributed.devices import cuda_clock
+from legato.distributed.world import World
+from legato.doctor.meter import Meter
+from legato.files import remove_partial
+from legato.machine import bound_kernel_cache
+from legato.ops import hot
+from legato.progress import Bar, log
+from legato.trace.events import rank_file
+from legato.trace.recorder import Recorder
+from legato.training.acceleration import USUAL_SHAPES, Accelerator
+from legato.training.calling import Calls, Loggers
+from legato.training.checkpoints import Checkpoints
+from legato.training.history import History
+from legato.training.local import LocalUpdater
+from legato.training.logbook import Logbook
+from legato.training.loop import Intervals, Loop
+from legato.training.monitor import Monitor
+from legato.training.precision import Name, Precision
+from legato.training.scoring import Scorer
+from legato.training.skips import Skips
+from legato.training.supply import Supply
+from legato.training.update import Updater
+
+SAME_COMMAND = "Give all ranks the same command and corpus, and an --out that they all see."
+
+
+def run(setup: Setup, world: World, callbacks: Sequence[Callback], loggers: Sequence[Logger]) -> History:
+    recipe, task, folder = setup.recipe, setup.task, setup.folder
+    precision = Precision(cast(Name, setup.choices.precision), world.device)
+    if world.device.type == "cpu" and precision.name != "fp32":
+        bound_kernel_cache()
+    make_model = partial(publish, recipe.model, folder.model)
+    with (
+        closing(_updater(setup, world, precision)) as updater,
+        closing(Checkpoints(folder.path / "checkpoints", recipe.checkpoint.keep, make_model)) as checkpoints,
+    ):
+        world.leader_first(lambda: checkpoints.set_aside_damaged() if world.leads else None)
+        history = checkpoints.restore(task, updater.restore)
+        world.require_same({"the step to resume from": history.step}, SAME_COMMAND)
+        if world.watchdog is not None:
+            world.watchdog.watch(lambda: (0, 0))
+        world.copy_from_leader(chain(task.parameters(), updater.buffers()))
+        if world.leads:
+            remove_partial(folder.model)
+            checkpoints.tidy(history)
+        steps = range(history.step, recipe.train.length(setup.plan.steps_per_epoch))
+        if history.out_of_patience(recipe.valid.patience):
+            log.info(f"{folder.path} stopped early, at step {history.step}. Raise valid.patience to go on.")
+            return history
+        announce(setup, world, steps)
+        if steps:
+            history.stopped_early, own = False, [task] if isinstance(task, Callback) else []
+            updater.keep_average(recipe.average.decay)
+            calls = Calls(
+                [*own, *callbacks],
+                world,
+                task,
+                folder.path,
+                steps.start,
+                steps.stop,
+                setup.plan.steps_per_epoch,
+            )
+            _loop(setup, steps, updater, checkpoints, history, calls, Loggers(loggers))
+    return history
+
+
+def _updater(setup: Setup, world: World, precision: Precision) -> Updater:
+    recipe, sync = setup.recipe, setup.recipe.sync
+    common = setup.task, setup.terms, recipe.optimizer, precision, world, recipe.seed
+    if sync.mode == "local" and world.ranks > 1:
+        return LocalUpdater(*common, sync.every, sync.momentum)
+    return Updater(*common, half=sync.mode == "half")
+
+
+def _loop(
+    setup: Setup,
+    steps: range,
+    updater: Updater,
+    checkpoints: Checkpoints,
+    history: History,
+    calls: Calls,
+    loggers: Loggers,
+) -> None:
+    world = calls.world
+    recipe, task, plan, path = setup.recipe, setup.task, setup.plan, setup.folder.path
+    speed, graphs = recipe.speed, recipe.speed.uses_graphs(task, world, steps.stop)
+    supply = _supply(setup, world, history, graphs)
+    updater.accelerator = Accelerator(graphs)
+    if speed.compile is True or (speed.compile == "auto" and history.compiled):
+        updater.accelerator.start_compiling()
+    scorer = None if setup.valid is None else Scorer(task, setup.valid, world, supply.fits)
+    validate = recipe.valid.every or plan.steps_per_epoch
+    every = Intervals(recipe.log.every, validate, recipe.checkpoint.every, recipe.valid.share)
+    with ExitStack() as held:
+        logbook = held.enter_context(closing(Logbook(path, history.step, loggers))) if world.leads else None
+        if world.leads:
+            loggers.call("start", recipe.model_dump(mode="json"), history.step)
+        bar = held.enter_context(Bar("Step", steps.stop, steps.start))
+        clock = cuda_clock(world.device)
+        facts = {"ranks": world.ranks, "device": setup.choices.device, "threads": torch.get_num_threads()}
+        facts["gbit"] = gbit = link.measure_gbit(world, updater.gradient_bytes) if world.ranks > 1 else None
+        facts |= {"torch": str(torch.__version__), "gradient_bytes": updater.gradient_bytes}
+        if world.local_rank == 0:
+            held.enter_context(closing(Meter(path / "trace" / f"machine-{world.rank}.jsonl", os.getpid())))
+        with closing(Recorder(rank_file(path / "trace", world.rank), world.rank, clock, **facts)) as recorder:
+            monitor = Monitor(history, recorder, bar, logbook, plan.steps_per_epoch)
+            if world.watchdog is not None:
+                world.watchdog.timeout = recipe.sync.timeout
+                world.watchdog.watch(lambda: (recorder.step, recorder.ticks))
+            Loop(
+                supply=supply,
+                steps=steps,
+                gbit=gbit,
+                updater=updater,
+                schedule=recipe.schedule,
+                scorer=scorer,
+                checkpoints=checkpoints,
+                monitor=monitor,
+                skips=Skips(updater, supply, world, steps.stop),
+                recorder=recorder,
+                history=history,
+                every=every,
+                kept_best=recipe.checkpoint.best,
+                world=world,
+                calls=calls,
+                patience=recipe.valid.patience,
+                may_compile=speed.compile == "auto" and hot.has(task, "block"),
+            ).run()
+        monitor.tick()
+
+
+def _supply(setup: Setup, world: World, history: History, graphs: bool) -> Supply:
+    make_feed = partial(
+        Feed,
+        setup.train,
+        setup.plan,
+        rank=world.rank,
+        ranks=world.ranks,
+        device=world.device,
+        columns=setup.task.columns(),
+        time=setup.task.time,
+        surroundings=setup.surroundings,
+    )
+    lowered = history.budgets.get(setup.choices.device, math.inf)
+    budget = min(world.gather(min(setup.choices.memory_bytes, lowered)))
+    shapes = setup.recipe.speed.shapes or (USUAL_SHAPES if graphs else None)
+    return Supply(setup.task, setup.plan, world.ranks, make_feed, budget, shapes, graphs)

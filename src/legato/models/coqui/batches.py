@@ -1,0 +1,121 @@
+"""Legato's batches in the form that the datasets of coqui-tts collate, with no work left for each step."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from legato.errors import LegatoError
+from legato.ops.padding import valid
+from legato.task import Batch, Column
+
+ABSENT = "d_vectors", "attns", "pitch", "energy", "language_ids", "linear", "speaker_ids", "waveform"
+
+
+class TtsBatches:
+    """For two datasets of coqui-tts: VITS's waveforms, and the spectrograms that most models get."""
+
+    def __init__(self, model: Any, language: str) -> None:
+        self._model, self._config, self._language = model, model.config, language
+        dataset = getattr(getattr(model, "get_data_loader", None), "__qualname__", "").partition(".")[0]
+        extras = [
+            key
+            for key in ("compute_f0", "compute_energy", "use_d_vector_file")
+            if getattr(self._config, key, 0)
+        ]
+        if dataset not in ("BaseTTS", "Vits") or extras:
+            reason = f"needs {extras[0]}" if extras else "has a dataset of its own"
+            raise LegatoError(
+                f"{type(model).__name__} {reason}. Give CoquiTask a `collate`, from a Batch to its input."
+            )
+        self._waveforms = dataset == "Vits"
+        self._speakers = dict(getattr(model.speaker_manager, "name_to_id", None) or {})
+
+    def columns(self) -> dict[str, Column]:
+        config, tokenizer = self._config.to_dict(), self._model.tokenizer
+        spelling = "use_phonemes", "phonemizer", "text_cleaner", "enable_eos_bos_chars", "add_blank"
+        alphabet = [self._language, list(tokenizer.characters.vocab), *(config.get(key) for key in spelling)]
+        made = {"tokens": _each(lambda clip: tokenizer.text_to_ids(clip.text, self._language), alphabet)}
+        if self._speakers:
+            made["speaker"] = _each(lambda clip: self._speakers.get(clip.speaker, -1), self._speakers)
+        if not self._waveforms:
+            made["mel"] = _each(lambda clip: self._spectrogram("melspectrogram", clip), config["audio"])
+            if self._config.model.lower() == "tacotron" or config.get("compute_linear_spec"):
+                made["linear"] = _each(lambda clip: self._spectrogram("spectrogram", clip), config["audio"])
+        return made
+
+    def _spectrogram(self, kind: str, clip: Any) -> np.ndarray:
+        processor, samples = self._model.ap, clip.audio()
+        if processor.do_trim_silence and len(samples) > 2 * processor.win_length:
+            samples = processor.trim_silence(samples)
+        if processor.do_sound_norm:
+            samples = processor.sound_norm(samples)
+        if processor.do_rms_norm:
+            samples = processor.rms_volume_norm(samples, processor.db_level)
+        return getattr(processor, kind)(samples).T.astype(np.float32)
+
+    def unusable(
+        self, samples: np.ndarray, tokens: np.ndarray, values: Mapping[str, np.ndarray]
+    ) -> dict[str, Any]:
+        config = self._config
+        return {
+            "outside the config's audio lengths": (samples < config.min_audio_len)
+            | (samples > config.max_audio_len),
+            "outside the config's text lengths": (tokens < max(1, config.min_text_len))
+            | (tokens > config.max_text_len),
+            **({"a speaker that the model lacks": values["speaker"] < 0} if self._speakers else {}),
+        }
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        """The longest text comes first, as packed recurrent layers want it."""
+        order = batch.columns["tokens"].host_lengths.argsort(descending=True)
+        rows = order.to(batch.audio.device)
+        values = {name: (one.values[rows], one.lengths[rows]) for name, one in batch.columns.items()}
+        speakers = values["speaker"][0][:, 0] if self._speakers else None
+        names = {number: name for name, number in self._speakers.items()}
+        common = {
+            "speaker_names": [None] * len(batch)
+            if speakers is None
+            else [names.get(n) for n in speakers.tolist()],
+            "language_names": [self._language] * len(batch),
+            "raw_text": [batch.texts[row] for row in order],
+            **dict.fromkeys(("audio_unique_names", "item_idxs"), [batch.ids[row] for row in order]),  # noqa: RUF024
+        }
+        if self._waveforms:
+            return common | _waveforms(*values["tokens"], batch.audio[rows], batch.lengths[rows])
+        return dict.fromkeys(ABSENT) | common | {"speaker_ids": speakers} | self._spectrograms(values)
+
+    def _spectrograms(self, values: dict[str, Any]) -> dict[str, Any]:
+        (tokens, lengths), frames = values["tokens"], values["mel"][1]
+        spare = -values["mel"][0].shape[1] % getattr(self._config, "r", 1)
+        padded = {
+            key: functional.pad(values[key][0], (0, 0, 0, spare))
+            for key in ("mel", "linear")
+            if key in values
+        }
+        stops = (~valid(frames - 1, padded["mel"].shape[1])).float()
+        return padded | {
+            "token_id": tokens,
+            "token_id_lengths": lengths,
+            "mel_lengths": frames,
+            "stop_targets": stops,
+        }
+
+
+def _waveforms(
+    tokens: torch.Tensor, counts: torch.Tensor, audio: torch.Tensor, lengths: torch.Tensor
+) -> dict[str, Any]:
+    return {
+        "tokens": tokens,
+        "token_lens": counts,
+        "token_rel_lens": counts / tokens.shape[1],
+        "waveform": audio[:, None],
+        "waveform_lens": lengths,
+        "waveform_rel_lens": lengths / audio.shape[1],
+    }
+
+
+def _each(compute: Callable[[Any], Any], settings: Any) -> Column:
+    return Column(lambda clips: [np.asarray(compute(clip)) for clip in clips], settings)

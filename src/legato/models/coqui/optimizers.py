@@ -1,0 +1,51 @@
+"""Reads a Coqui model's optimizers, and describes each as a phase of Legato's."""
+
+from typing import Any
+
+import torch
+
+from legato.errors import LegatoError
+from legato.task import Phase
+
+NAMES = "adamw", "adam", "radam", "sgd"
+
+
+def optional(model: Any, method: str, *arguments: Any) -> Any:
+    """Coqui's base class marks a method that a model leaves out by raising."""
+    try:
+        return getattr(model, method, lambda *_: None)(*arguments)
+    except NotImplementedError:
+        return None
+
+
+def listed(found: Any) -> list[Any]:
+    return list(found) if isinstance(found, list | tuple) else [found]
+
+
+def phases_of(model: Any) -> list[Phase]:
+    config = model.config
+    if (found := optional(model, "get_optimizer")) is None:
+        kind = getattr(torch.optim, str(config.optimizer), None)
+        if kind is None:
+            raise LegatoError(
+                f"The config's optimizer is {config.optimizer!r}. Legato has {', '.join(NAMES)}."
+            )
+        found = kind(model.parameters(), lr=config.lr, **config.optimizer_params or {})
+    optimizers, clips = listed(found), getattr(config, "grad_clip", None)
+    clips = clips if isinstance(clips, list) else [clips] * len(optimizers)
+    names = ["loss"] if len(optimizers) == 1 else [f"optimizer_{n}" for n in range(len(optimizers))]
+    return [_phase(*parts) for parts in zip(names, optimizers, clips, strict=False)]
+
+
+def _phase(name: str, optimizer: torch.optim.Optimizer, clip: float | None) -> Phase:
+    groups, kind = optimizer.param_groups, type(optimizer).__name__.lower()
+    if kind not in NAMES or len({group["lr"] for group in groups}) > 1:
+        raise LegatoError(
+            f"Legato cannot stand in for the model's {type(optimizer).__name__}: "
+            f"it has {', '.join(NAMES)}, with one rate in each."
+        )
+    keys = {"name": kind, "rate": groups[0]["lr"], "clip": clip or None}
+    keys["weight_decay"] = max(group.get("weight_decay", 0) for group in groups)
+    names = {"betas": "betas", "eps": "epsilon", "momentum": "momentum"}
+    keys |= {ours: groups[0][theirs] for theirs, ours in names.items() if theirs in groups[0]}
+    return Phase(name, [weight for group in groups for weight in group["params"]], [name], keys)

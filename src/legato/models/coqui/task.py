@@ -1,0 +1,138 @@
+"""The adapter. Coqui's losses are means over a batch, so each counts once for every clip."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from legato.callbacks import Callback, Run
+from legato.errors import LegatoError
+from legato.models.coqui.batches import TtsBatches
+from legato.models.coqui.optimizers import listed, optional, phases_of
+from legato.progress import note_once
+from legato.task import Batch, Column, Loss, Phase, Sizes, Task
+
+
+class CoquiTask(Task, Callback):
+    """`collate` turns a Batch into what the model's loader would yield. Models of coqui-tts need none."""
+
+    def __init__(
+        self,
+        model: Any,
+        collate: Callable[[Batch], Any] | None = None,
+        *,
+        sample_rate: int | None = None,
+        columns: Mapping[str, Column] | None = None,
+        language: str = "en",
+    ) -> None:
+        super().__init__()
+        if getattr(getattr(model, "optimize", None), "__module__", "trainer.").partition(".")[0] != "trainer":
+            raise LegatoError(
+                f"{type(model).__name__} takes its own steps in `optimize`. Write it as a legato.Task."
+            )
+        self.model: Any = model
+        self.sample_rate = sample_rate or getattr(getattr(model.config, "audio", None), "sample_rate", 16_000)
+        self._collate, self._columns = collate or TtsBatches(model, language), dict(columns or {})
+        self._criteria = listed(optional(model, "get_criterion"))
+        self.criteria = nn.ModuleList(one for one in self._criteria if isinstance(one, nn.Module))
+        self._trainer = SimpleNamespace(model=model, config=model.config, total_steps_done=0, epochs_done=0)
+        self._trainer.criterion, self._trainer.num_gpus = self._criteria, 1
+        self._tell("on_epoch_start")  # where models freeze their layers
+        self._phases, self._skipped = phases_of(model), False
+        self._latest: tuple[Any, int, Any] = None, -1, None  # a batch, its phase that is done, and its inputs
+
+    def phases(self) -> Sequence[Phase]:
+        return self._phases
+
+    def counts(self, sizes: Sizes) -> Mapping[str, float]:
+        return {phase.name: len(sizes) for phase in self._phases}
+
+    def columns(self) -> Mapping[str, Column]:
+        return (self._collate.columns() if isinstance(self._collate, TtsBatches) else {}) | self._columns
+
+    def unusable(self, sizes: Sizes, values: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        if isinstance(self._collate, TtsBatches):
+            return self._collate.unusable(sizes.samples, sizes.columns["tokens"], values)
+        return {}
+
+    def forward(self, batch: Batch) -> Loss:
+        """A phase may use what an earlier one left in the model, as VITS does with its generator's output.
+
+        So unless this batch has just had its earlier phases, they are run again.
+        """
+        index = [phase.name for phase in self._phases].index(batch.phase)
+        key, (latest, done, inputs) = (batch.step, self.training, batch.clips.tolist()), self._latest
+        if (latest, done) != (key, index - 1):
+            self._trainer.total_steps_done = batch.step
+            if self.training:
+                self._tell("on_train_step_start")
+            inputs = self._inputs(batch)
+            for earlier in range(index):
+                self._step(inputs, earlier)
+        losses = self._step(inputs, index)
+        self._latest = key, index, inputs
+        if not losses:  # the model has asked for no update, and may have set weights from the data
+            self._skipped = True
+            return Loss({batch.phase: batch.audio.new_zeros(())})
+        if self.training:
+            optional(self.model, "before_backward_pass", losses, [])
+        return Loss({batch.phase: losses["loss"].float().mean() * len(batch)})
+
+    def _inputs(self, batch: Batch) -> Any:
+        device = batch.audio.device
+        with torch.autocast(device.type, enabled=False):
+            inputs = self._collate(batch)
+            inputs = optional(self.model, "format_batch", inputs) or inputs
+            if isinstance(inputs, dict):
+                inputs = {
+                    key: one.to(device) if isinstance(one, Tensor) else one for key, one in inputs.items()
+                }
+            return optional(self.model, "format_batch_on_device", inputs) or inputs
+
+    def _step(self, inputs: Any, index: int) -> Any:
+        arguments = (
+            inputs,
+            self._criteria[min(index, len(self._criteria) - 1)],
+            *[index] * (len(self._phases) > 1),
+        )
+        found = None if self.training else optional(self.model, "eval_step", *arguments)
+        return (found or self.model.train_step(*arguments))[1]
+
+    def _tell(self, event: str) -> None:
+        optional(self.model, event, self._trainer)
+
+    def on_start(self, run: Run) -> None:
+        note_once(
+            "The optimizers are the model's. Their rates follow the recipe's `schedule`, not its schedulers."
+        )
+        self._trainer.output_path, self._trainer.epochs_done = (
+            Path(run.folder),
+            run.step // run.steps_per_epoch,
+        )
+        self._trainer.total_steps_done, self._skipped = run.step, False
+        if run.rank == 0:
+            self._tell("on_init_start")
+        if run.step == 0:
+            self._tell("on_init_end")
+            run.share_weights()
+        self._begin_epoch()
+
+    def on_step(self, run: Run) -> None:
+        self._trainer.total_steps_done, self._latest = run.step, (None, -1, None)
+        self._tell("on_train_step_end")
+        if any(run.gather(self._skipped)):
+            run.share_weights()
+        self._skipped = False
+        if run.step % run.steps_per_epoch == 0:
+            self._tell("on_train_epoch_end")
+            self._tell("on_epoch_end")
+            self._trainer.epochs_done += 1
+            self._begin_epoch()
+
+    def _begin_epoch(self) -> None:
+        self._tell("on_epoch_start")
+        self._tell("on_train_epoch_start")
