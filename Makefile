@@ -3,15 +3,22 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 PIP = -m pip install --quiet --disable-pip-version-check
 BENCHMARKS = plan feed packing scale disks links scaling local_learning endurance doctor doctor_peers ctc transducer demo an4 \
-	streaming arithmetic whisper wav2vec2
+	streaming arithmetic whisper wav2vec2 joint step tacotron xtts speaking complaints
 
-.PHONY: demo test lint bench bench-gpu
+.PHONY: demo test test-peers test-wheel lint bench bench-gpu
 
 demo: $(VENV)/.run
 	$(VENV)/bin/legato demo
 
 test: $(VENV)/.dev
 	$(VENV)/bin/pytest
+
+test-peers: $(PEERS)/.peers
+	$(PEERS)/bin/python $(PIP) pytest hypothesis
+	$(PEERS)/bin/python -m pytest tests/peers
+
+test-wheel: $(VENV)/.run
+	$(VENV)/bin/python scripts/check_wheel.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -25,11 +32,12 @@ bench:
 bench-packing bench-scale bench-disks bench-links bench-local_learning bench-endurance bench-doctor bench-demo bench-an4 bench-arithmetic: bench-%: $(VENV)/.run
 	$(VENV)/bin/python -m benchmarks.$* $(ARGS)
 
-bench-plan bench-feed bench-scaling bench-doctor_peers bench-ctc bench-transducer bench-whisper bench-wav2vec2: bench-%: $(PEERS)/.peers
+bench-plan bench-feed bench-scaling bench-doctor_peers bench-ctc bench-transducer bench-whisper bench-wav2vec2 \
+		bench-joint bench-step bench-tacotron bench-xtts bench-complaints: bench-%: $(PEERS)/.peers
 	$(PEERS)/bin/python -m benchmarks.$* $(ARGS)
 
-bench-streaming: $(VENV)/.dev
-	$(VENV)/bin/python -m benchmarks.streaming $(ARGS)
+bench-streaming bench-speaking: bench-%: $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.$* $(ARGS)
 
 bench-gpu: $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.gpu $(ARGS)

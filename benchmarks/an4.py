@@ -14,12 +14,15 @@ from legato.decoding.error_rates import errors
 from legato.progress import clock
 
 RECIPES = "conformer-ctc-tiny", "conformer-transducer-tiny"
+PRUNED = "conformer-transducer-tiny model.band=5"
 RECORDINGS = (6, False), (60, False), (60, True)  # minutes, and whether the speaker changes with every clip
 
 
 def learn(recipe: str, seed: int, out: Path) -> tuple[float, list[str]]:
     train, valid, test = (corpus(f"an4/{name}.jsonl") for name in ("train", "valid", "test"))
-    run = run_legato("train", recipe, "--train", train, "--valid", valid, "--out", out, f"seed={seed}")
+    run = run_legato(
+        "train", *recipe.split(), "--train", train, "--valid", valid, "--out", out, f"seed={seed}"
+    )
     summary, wer = run.result, run_legato("evaluate", out, test).result["wer"]
     figures = (
         f"{summary['best']['wer']:.1%}",
@@ -62,7 +65,7 @@ def main() -> None:
     announce("AN4 from scratch", "torch")
     with scratch() as folder:
         runs, rows = options.keep or folder, []
-        for recipe in RECIPES:
+        for recipe in *RECIPES, PRUNED:
             results = [learn(recipe, seed, runs / f"{recipe}-{seed}") for seed in range(options.seeds)]
             rows += [row for _, row in results]
             rows.append([recipe, "mean", "", f"{statistics.mean(wer for wer, _ in results):.1%}", "", "", ""])

@@ -16,7 +16,7 @@ def traced_speed(run: Path) -> float:
     """Audio seconds per second, without the first steps and the last one's checkpoint."""
     ranks = [
         [e for e in read_events(path) if e["kind"] == "step"][WARM_UP:-1]
-        for path in sorted(run.glob("trace/*"))
+        for path in sorted(run.glob("trace/rank-*"))
     ]
     seconds = sum(span[1] for step in ranks[0] for span in step["spans"])
     return sum(step["audio"] for steps in ranks for step in steps) / seconds

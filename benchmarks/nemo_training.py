@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import sentencepiece
 import torch
@@ -78,29 +78,37 @@ def batches(job: Job, pieces: sentencepiece.SentencePieceProcessor) -> Iterator[
     return iter(loader)
 
 
-def train(job: Job) -> Measured:
+def set_up(job: Job) -> tuple[Model, Iterator[tuple[Tensor, ...]], Callable]:
+    """The model, its batches, and the function that updates it with one."""
     warnings.simplefilter("ignore")
-    os.environ["NEMO_LOG_LEVEL"] = "ERROR"
-    import nemo.collections.asr  # noqa: F401 (so that its memory counts as imports)
-
-    imports = memory_mb("VmRSS")
     pieces = sentencepiece.SentencePieceProcessor(str(job.run / "model" / "pieces.model"))
-    source = batches(job, pieces)
-    model = Model(job.head, pieces.get_piece_size()).train()
+    source, model = batches(job, pieces), Model(job.head, pieces.get_piece_size()).train()
     for layer in model.encoder.layers if job.compiled else ():
         layer.compile(dynamic=True)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.01, fused=True)
-    audio = seconds = waiting = 0.0
-    for step in range(job.warm_up + job.steps):
-        started = time.perf_counter()
-        batch = next(source)
-        loaded = time.perf_counter()
+
+    def update(batch: tuple[Tensor, ...]) -> None:
         with torch.autocast("cpu", torch.bfloat16, enabled=job.precision == "bf16"):
             loss = model(*batch)
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
+
+    return model, source, update
+
+
+def train(job: Job) -> Measured:
+    os.environ["NEMO_LOG_LEVEL"] = "ERROR"
+    import nemo.collections.asr  # noqa: F401 (so that its memory counts as imports)
+
+    imports, (model, source, update) = memory_mb("VmRSS"), set_up(job)
+    audio = seconds = waiting = 0.0
+    for step in range(job.warm_up + job.steps):
+        started = time.perf_counter()
+        batch = next(source)
+        loaded = time.perf_counter()
+        update(batch)
         if step >= job.warm_up:
             audio += int(batch[1].sum()) / RATE
             seconds, waiting = seconds + time.perf_counter() - started, waiting + loaded - started

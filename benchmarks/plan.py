@@ -53,6 +53,22 @@ def legato_epochs(seconds: np.ndarray, characters: np.ndarray) -> list[Epoch]:
     ]
 
 
+def rounding(seconds: np.ndarray, characters: np.ndarray) -> list[list[str]]:
+    """A rounded batch costs its whole shape, empty rows included."""
+    plan, rows = legato.Plan(seconds, characters, batch_seconds=RANKS * SECONDS_PER_RANK, seed=0), []
+    for shapes in None, plan.shapes(64, RANKS):
+        steps = [
+            [one.shape for share in plan.split(step, RANKS, shapes=shapes) for one in share]
+            for step in plan.epoch(0)
+        ]
+        dearest = sum(max(count * cost(longest, most) for count, longest, most in step) for step in steps)
+        share = cost(seconds, characters).sum() / (RANKS * dearest)
+        rows.append(
+            ["64" if shapes else "none", f"{len({one for step in steps for one in step}):,}", f"{share:.3f}"]
+        )
+    return rows
+
+
 def lhotse_epochs(seconds: np.ndarray, quadratic_duration: float | None) -> list[Epoch]:
     from lhotse import CutSet, MonoCut
     from lhotse.dataset import DynamicBucketingSampler
@@ -101,6 +117,10 @@ def main() -> None:
         }
         rows += [[name, who, f"{a:.3f}", f"{b:.1%}", str(steps)] for who, (a, b, steps) in results.items()]
     print_table(["Lengths", "Planner", "Useful share", "Pairs that meet again", "Steps per epoch"], rows)
+    print_table(
+        ["speed.shapes", "Shapes in an epoch of LibriSpeech", "Useful share"],
+        rounding(*read_lengths(TABLES[0])),
+    )
 
 
 if __name__ == "__main__":

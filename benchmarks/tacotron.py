@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.commands import run_legato
 from benchmarks.common import announce, corpus, in_fresh_process, scratch
 from benchmarks.coqui_training import time_trainer
-from benchmarks.training import Measured, report, time_recipe
+from benchmarks.training import Measured, fastest_precision, report, time_recipe
 
 CLIPS, EPOCH = 16, 4  # in an update; and updates
 
@@ -30,7 +30,7 @@ def train_peer(folder: Path, precision: str, reduction: int) -> Measured:
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--precision", default="bf16", choices=["bf16", "fp32"])
+    parser.add_argument("--precision", default=fastest_precision(), choices=["bf16", "fp32"])
     parser.add_argument("--reduction", type=int, default=7)
     parser.add_argument("--rounds", type=int, default=3)
     options, ours, theirs = parser.parse_args(), [], []

@@ -40,6 +40,11 @@ class Measured:
     parameters: int
 
 
+def fastest_precision() -> str:
+    """A CPU without bf16 instructions emulates them, fifty times slower."""
+    return choose_precision("auto", torch.device("cpu"), parameters=10**7)
+
+
 def time_recipe(
     recipe: str, source: Path, run: Path, warm_up: int, steps: int, settings: dict, init: Path | None = None
 ) -> Measured:
@@ -75,13 +80,13 @@ def train_peer(job: Job) -> Measured:
 
 def compare(head: str, steps: int) -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--precision", default="auto", choices=["auto", "bf16", "fp32"])
+    parser.add_argument("--precision", default=fastest_precision(), choices=["bf16", "fp32"])
     parser.add_argument("--batch-seconds", type=float, default=56)
     parser.add_argument("--steps", type=int, default=steps)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compiled", action="store_true", help="also both sides under torch.compile")
     options = parser.parse_args()
-    precision = choose_precision(options.precision, torch.device("cpu"), parameters=10**7)
+    precision = options.precision
     title = f"Conformer-S, {head}: LibriSpeech, {options.batch_seconds:g} s per update, {precision}"
     announce(title, "torch", "nemo_toolkit", "lhotse", "torchaudio")
     ours = {"Legato": {}} | ({"Legato, pruned": {"band": 5}} if head == "transducer" else {})

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.common import announce, corpus, in_fresh_process, scratch
 from benchmarks.coqui_training import ljspeech, time_trainer
-from benchmarks.training import Measured, report, time_recipe
+from benchmarks.training import Measured, fastest_precision, report, time_recipe
 
 CLIPS, PASSES = 3, 4  # in a pass of the peer; and passes in an update, where its recipe has 84
 SHIPPED = "coqui-tts, fp32"
@@ -50,7 +50,7 @@ def main() -> None:
     with scratch() as folder:
         in_fresh_process(write_checkpoint, start := folder / "start", options.layers)
         keys = {"model.layers": options.layers, "batch.seconds": "auto", "batch.clips": CLIPS * PASSES}
-        for number, precision in enumerate(["bf16", "fp32"] * options.rounds):
+        for number, precision in enumerate([*dict.fromkeys([fastest_precision(), "fp32"])] * options.rounds):
             job = (
                 "xtts",
                 corpus("ljspeech"),

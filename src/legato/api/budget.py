@@ -17,7 +17,8 @@ from legato.store.mix import Mix
 from legato.task import Task
 from legato.training.precision import Name, Precision, choose_precision
 
-CPU_BYTES = 1e9  # a CPU gains nothing from larger micro-batches
+# A CPU gains from a larger micro-batch only while reading the weights takes much of the time.
+CPU_WEIGHTS, CPU_BYTES = 24, (1e9, 2.5e9)  # times the weights' size, within these bounds
 GPU_SHARE = 0.7  # of the memory that the weights leave; the rest is for the allocator's slack
 STATE_COPIES = 4  # of the weights: two of the gradient, and two moments
 LOCAL_COPIES = 7  # more in local mode: three that stay, and four around an average
@@ -28,7 +29,8 @@ FEWEST_STEPS_PER_EPOCH = 20
 def memory_budget(task: Task, world: World, copies: int = STATE_COPIES) -> float:
     """Bytes for one micro-batch. The task must be on its device already."""
     if world.device.type != "cuda":
-        return min(CPU_BYTES, granted_memory() / world.local_ranks / 4)
+        wanted = np.clip(CPU_WEIGHTS * sum(weight.nbytes for weight in task.parameters()), *CPU_BYTES)
+        return min(float(wanted), granted_memory() / world.local_ranks / 4)
     state = copies * sum(parameter.nbytes for parameter in task.parameters() if parameter.requires_grad)
     cached = torch.cuda.memory_reserved(world.device) - torch.cuda.memory_allocated(world.device)
     return max(1.0, GPU_SHARE * (torch.cuda.mem_get_info(world.device)[0] + cached - state))

@@ -249,9 +249,7 @@ class Feed:
             audio = functional.pad(audio, (0, max(0, longest - audio.shape[1])))
         more: dict[str, Any] = {"rows": rows, "host_keys": staged.planned.keys, "whole": whole}
         listed = staged.planned.clips, staged.ids, staged.texts
-        return Batch(
-            step, *listed, audio, lengths, host_lengths, keys, columns, rows, staged.planned.keys, whole
-        )
+        return Batch(step, *listed, audio, lengths, host_lengths, keys, columns, **more)
 
 
 def _ahead(items: Iterator[T], count: int) -> Generator[T, None, None]:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from legato.ops.autocast import compute_type, full_precision
 
-LARGE = 2**19  # values of a weight, from which a CPU gains by having it on the left of the product
+LARGE = 2**19  # values of a weight, from which a CPU gains by laying it out once
 
 
 class Tap:
@@ -50,10 +50,24 @@ class _Tapped(torch.autograd.Function):
 
 
 def both_ways(weight: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A constant (inputs, outputs) weight for `step_product`, and on a CPU its transpose if that pays."""
-    if weight.is_cpu and weight.numel() >= LARGE:
-        return (weight.contiguous() if torch.is_grad_enabled() else weight), weight.T.contiguous()
-    return weight, None
+    """A constant (inputs, outputs) weight for `step_product`.
+
+    A CPU lays out the weight anew for each product, which with few rows takes most of the time. So a large
+    one is laid out once, for the forward and for the backward pass.
+    """
+    able = torch.backends.mkldnn.is_available() and torch.is_grad_enabled() and _can_pack(weight.dtype)
+    if not (weight.is_cpu and weight.numel() >= LARGE and able):
+        return weight, None
+    forwards, backwards = (
+        torch.ops.mkldnn._reorder_linear_weight(x.contiguous(), 16) for x in (weight.T, weight)
+    )
+    return forwards, backwards
+
+
+def _can_pack(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 or (
+        dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
 
 
 def step_product(given: Tensor, values: Tensor, weight: Tensor, transposed: Tensor | None) -> Tensor:
@@ -61,21 +75,19 @@ def step_product(given: Tensor, values: Tensor, weight: Tensor, transposed: Tens
     return (
         given.addmm(values, weight)
         if transposed is None
-        else given + _FromLeft.apply(values, weight, transposed)
+        else given + _Packed.apply(values, weight, transposed)
     )
 
 
-class _FromLeft(torch.autograd.Function):
-    """A CPU repacks the right side of each product, so the few rows go there: that halves the time."""
-
+class _Packed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, transposed: Tensor) -> Tensor:
-        ctx.save_for_backward(weight)
-        return (transposed @ values.T).T.contiguous()
+        ctx.transposed = transposed
+        return torch.ops.mkldnn._linear_pointwise(values, weight, None, "none", [], "")
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        return (ctx.saved_tensors[0] @ incoming.T).T.contiguous(), None, None
+        return torch.ops.mkldnn._linear_pointwise(incoming, ctx.transposed, None, "none", [], ""), None, None
 
 
 def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:

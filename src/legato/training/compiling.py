@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from legato.files import cache_folder
-from legato.ops.gate import last_line
 from legato.progress import log
 
 
@@ -22,7 +21,7 @@ class Compiler:
         torch._functorch.config.force_non_lazy_backward_lowering = True
 
     def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self.failed:
+        if self.failed or any(isinstance(one, Tensor) and one.is_mkldnn for one in arguments):
             return function(*arguments)
         if function not in self._compiled:
             self._compiled[function] = torch.compile(function, fullgraph=True)
@@ -35,8 +34,13 @@ class Compiler:
             if isinstance(inner := getattr(error, "inner_exception", error), torch.OutOfMemoryError):
                 raise inner from None
             self.failed = True
-            log.warning(f"torch.compile failed, so the run goes on without it. {last_line(inner)}")
+            log.warning(f"torch.compile failed, so the run goes on without it. {_cause(inner)}")
         return function(*arguments)
+
+
+def _cause(error: BaseException) -> str:
+    """The lines after the first are advice for PyTorch's developers."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 
 def keep_compiled_kernels() -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from legato.ops import hot, relative
+from legato.ops.convolution import halving
 from legato.ops.dropout import add_dropped, dropout
 from legato.ops.norms import MaskedBatchNorm
 from legato.ops.padding import round_length, valid
@@ -57,7 +58,7 @@ class Subsampling(nn.Module):
         # On one channel a plain product beats a convolution. Channels then stay last, so nothing is copied.
         patches = padded.unfold(1, 3, 2).unfold(2, 3, 2)
         image = functional.linear(patches.reshape(-1, 9), self.first.weight.flatten(1), self.first.bias)
-        image = self.second(image.relu_().unflatten(0, patches.shape[:3]).permute(0, 3, 1, 2)).relu_()
+        image = halving(image.relu_().unflatten(0, patches.shape[:3]), self.second).relu_()
         return self.project(image.permute(0, 2, 3, 1).flatten(2))
 
 

@@ -11,10 +11,11 @@ from legato.ops import hot
 from legato.ops.convolution import over_time
 from legato.ops.dropout import dropout
 from legato.ops.norms import MaskedBatchNorm
-from legato.ops.padding import valid
+from legato.ops.padding import valid, with_round_length
 from legato.ops.recurrent import BothDirections
 
 HIGHWAYS = 4
+GAP = 2  # frames of zeros between two clips: the reach of a kernel of 5
 
 Activation = Callable[[Tensor], Tensor] | None
 
@@ -66,7 +67,16 @@ class Convolutions(nn.Module):
         self.layers = nn.ModuleList(layers)
 
     def forward(self, hidden: Tensor, lengths: Tensor) -> Tensor:
-        hidden = hidden * (real := valid(lengths, hidden.shape[1])[..., None])
+        real = valid(lengths, hidden.shape[1])[..., None]
+        if not hidden.is_cpu:
+            return self._run(hidden * real, real)
+        # A CPU pays for every padded frame and nothing for a new shape, so the clips lie end to end.
+        kept = valid(lengths + GAP, hidden.shape[1] + GAP)
+        hidden, real = (functional.pad(part, (0, 0, 0, GAP))[kept][None] for part in (hidden * real, real))
+        packed = self._run(with_round_length(hidden), with_round_length(real))[0, : hidden.shape[1]]
+        return packed.new_zeros(*kept.shape, packed.shape[1]).index_put((kept,), packed)[:, :-GAP]
+
+    def _run(self, hidden: Tensor, real: Tensor) -> Tensor:
         for layer in self.layers:
             hidden = layer(hidden, real)
         return hidden

@@ -1,0 +1,28 @@
+"""The older set-ups note the time and the audio of each step, so that all are timed alike."""
+
+import os
+import time
+from pathlib import Path
+
+
+def note(out: Path, seconds: float) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    with (out / f"tally-{os.environ.get('RANK', 0)}").open("a") as file:
+        print(time.time(), seconds, file=file)
+
+
+def speed(path: Path, warm_up: int) -> float:
+    rows = [[float(word) for word in line.split()] for line in path.read_text().splitlines()][warm_up - 1 :]
+    return sum(seconds for _, seconds in rows[1:]) / (rows[-1][0] - rows[0][0])
+
+
+def counting(trainer: type, out: Path, samples) -> type:
+    """Coqui's Trainer, noting the `samples` of each batch at 22,050 Hz."""
+
+    class Counting(trainer):
+        def train_step(self, batch, *rest):
+            seconds, result = float(samples(batch)) / 22_050, super().train_step(batch, *rest)
+            note(out, seconds)
+            return result
+
+    return Counting

@@ -1,0 +1,53 @@
+"""Labels from the manifest's `mood` field, a derived column, a callback and a tracker. See classifier.yaml."""
+
+import numpy as np
+from torch import nn
+from torch.nn import functional
+
+import legato
+
+BANDS = 64
+
+
+def spectrum(clip):
+    power = np.abs(np.fft.rfft(clip.audio(), 2**16))[: 2**15] ** 2
+    return np.log(power.reshape(BANDS, -1).mean(1) + 1e-6).astype(np.float32)
+
+
+class Classifier(legato.Task):
+    goal = "error"
+
+    def __init__(self, classes):
+        super().__init__()
+        self.classes = classes
+        self.layers = nn.Sequential(nn.LayerNorm(BANDS), nn.Linear(BANDS, len(classes)))
+
+    def columns(self):
+        return {
+            "label": legato.field_column("mood", self.classes),
+            "spectrum": legato.Column(lambda clips: [spectrum(clip) for clip in clips], settings=BANDS),
+        }
+
+    def guess(self, batch):
+        return self.layers(batch.columns["spectrum"].values), batch.columns["label"].values[:, 0]
+
+    def forward(self, batch):
+        return legato.Loss(loss=functional.cross_entropy(*self.guess(batch), reduction="sum"))
+
+    def score(self, batch):
+        logits, labels = self.guess(batch)
+        wrong, loss = (logits.argmax(1) != labels).sum(), self(batch)["loss"]
+        return legato.Score({"error": (wrong, len(batch)), "loss": (loss, len(batch))})
+
+
+class StopWhenPerfect(legato.Callback):
+    def on_validation(self, run, measures):
+        if measures["error"] == 0:
+            run.stop()
+
+
+class Printer(legato.Logger):
+    """For a real tracker, call `wandb.log(values, step)` or `mlflow.log_metrics(values, step)` here."""
+
+    def log(self, step, values):
+        print(f"tracked {step}: {values['loss']:.3f}")

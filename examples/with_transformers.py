@@ -1,0 +1,48 @@
+"""Legato's data under Hugging Face's Trainer. A step of the feed is a step of the Trainer, so it resumes by number.
+
+torchrun --nproc-per-node 2 examples/with_transformers.py train.store runs/trainer 200
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from denoiser import Denoiser
+
+import legato
+
+store, out, steps = legato.Store(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+
+
+class Batches:
+    """The Trainer wants dictionaries, and must not read its way back to where it stopped."""
+
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def __iter__(self):
+        plan, left = (
+            legato.Plan(store.seconds, batch_seconds=10),
+            range(self.trainer.state.global_step, steps),
+        )
+        return (
+            {"batch": batch}
+            for batch in legato.Feed(store, plan, steps=left, device=self.trainer.args.device)
+        )
+
+
+class Trainer(transformers.Trainer):
+    def get_train_dataloader(self):
+        return Batches(self)
+
+    def compute_loss(self, model, inputs, **_):
+        batch = inputs["batch"]
+        print(f"step {batch.step} has clips {batch.clips.tolist()}\n", end="")
+        return model(batch)["error"] * self.args.world_size / self.model.counts(batch.whole)["error"]
+
+
+arguments = transformers.TrainingArguments(
+    str(out), max_steps=steps, ignore_data_skip=True, use_cpu=not torch.cuda.is_available(), disable_tqdm=True
+)
+Trainer(Denoiser(), arguments).train(resume_from_checkpoint=any(out.glob("checkpoint-*")))

@@ -1,0 +1,28 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import legato
+from scripts import write_keys
+
+ROOT = Path(__file__).parent.parent
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def test_the_page_of_keys_is_that_of_the_schema():
+    assert write_keys.PAGE.read_text("utf-8") == write_keys.page(), "run python scripts/write_keys.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        assert (path := page.parent / target if target else page).exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_every_public_name_is_documented():
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    assert [name for name in legato.__all__ if not re.search(rf"(legato\.|`){name}\b", manual)] == []
