@@ -51,9 +51,8 @@ def announce(title: str, *packages: str) -> None:
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     bf16 = "with" if info.exists() and "_bf16" in info.read_text() else "without"
     versions = "".join(f", {package} {version(package)}" for package in packages)
-    print(
-        f"{title}\n{found[1] if found else platform.machine()}, {granted_cores()} cores {bf16} bf16{versions}\n"
-    )
+    processor = found[1] if found else platform.machine()
+    print(f"{title}\n{processor}, {granted_cores()} cores {bf16} bf16{versions}\n")
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

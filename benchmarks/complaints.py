@@ -1,4 +1,4 @@
-"""The five complaints, at a size for two cores: the old set-up under the doctor, then the same job in Legato."""
+"""The five complaints on two cores: the old set-up under the doctor, then the same job in Legato."""
 
 import argparse
 import json

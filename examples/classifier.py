@@ -1,4 +1,4 @@
-"""Labels from the manifest's `mood` field, a derived column, a callback and a tracker. See classifier.yaml."""
+"""Labels from the manifest, a derived column, a callback and a tracker. classifier.yaml trains it."""
 
 import numpy as np
 from torch import nn

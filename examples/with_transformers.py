@@ -1,4 +1,4 @@
-"""Legato's data under Hugging Face's Trainer. A step of the feed is a step of the Trainer, so it resumes by number.
+"""Legato's data under Hugging Face's Trainer. Their steps are the same, so it resumes by number.
 
 torchrun --nproc-per-node 2 examples/with_transformers.py train.store runs/trainer 200
 """

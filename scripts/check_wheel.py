@@ -1,4 +1,4 @@
-"""Builds the wheel from a clean copy, installs it in a new environment, and runs the demo outside the checkout."""
+"""Builds the wheel, installs it in a new environment, and runs the demo outside the checkout."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""What a task of the user's own gets: the corpus's fields, an average, early stopping, callbacks and loggers."""
+"""What a user's own task gets: the corpus's fields, an average, early stopping, callbacks and loggers."""
 
 import json
 import subprocess
@@ -148,7 +148,8 @@ class Own(legato.Task):
         self.weight = torch.nn.Parameter(torch.zeros(()))
     def forward(self, batch):
         return legato.Loss(loss=-self.weight * len(batch))
-legato.train(task := Own(), {str(store.path)!r}, out={str(tmp_path)!r}, settings={KEYS | {"train.steps": 4}}, ranks=2)
+task, store = Own(), {str(store.path)!r}
+legato.train(task, store, out={str(tmp_path)!r}, settings={KEYS | {"train.steps": 4}}, ranks=2)
 print(task.weight.item())
 """
     printed = subprocess.run([sys.executable, "-c", cell], capture_output=True, text=True, check=True).stdout
@@ -171,7 +172,7 @@ print(task.weight.item())
 def test_mistakes_in_naming_a_task_are_explained(cli, store, tmp_path, monkeypatch, recipe, keys, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.py").write_text(
-        "import test_own\nclass Drifting(test_own.Drifting): ...\nother = dict\n"
+        "import test_own\nclass Drifting(test_own.Drifting): ...\nother = lambda: 3\n"
     )
     result = cli("train", recipe, "--train", store.path, "--out", "run", *keys)
     assert result.code == 2 and message in result.err

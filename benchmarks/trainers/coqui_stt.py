@@ -1,6 +1,6 @@
 """A reconstruction of Coqui STT's input path and towers in PyTorch, on AN4.
 
-One generator feeds eight towers a clip at a time from a throttled pool, and the host averages their gradients.
+One generator feeds eight towers a clip at a time from a throttled pool. The host averages the gradients.
 """
 
 import json

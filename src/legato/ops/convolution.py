@@ -60,7 +60,7 @@ class _Taps(torch.autograd.Function):
 
 
 def halving(image: Tensor, layer: nn.Conv2d) -> Tensor:
-    """`layer`, with 3 by 3 windows at a stride of 2, from (clips, frames, bins, channels) to channels first."""
+    """3 by 3 windows at a stride of 2, from (clips, frames, bins, channels) to channels first."""
     if (
         image.is_cpu
         and compute_type(image) == torch.float32

@@ -18,7 +18,7 @@ def choose(frames: Tensor, longest: int, dtype: torch.dtype, heads: int, size: i
     if GATE.opens(frames.device, dtype, heads, size):
         import_module("legato.ops.kernels.attention")
         return _fused, frames
-    return attend_by_distance, valid(frames, longest).to(dtype).log()[:, None, :]
+    return attend_by_distance, valid(frames, longest).to(dtype).log()[..., None]
 
 
 def _fused(projected: Tensor, biases: Tensor, table: Tensor, frames: Tensor) -> Tensor:
@@ -29,14 +29,14 @@ def attend_by_distance(projected: Tensor, biases: Tensor, table: Tensor, padding
     """(clips, T, 3, heads, size) queries, keys and values to (clips, T, width).
 
     `biases` are (2, width), for content and for distance. `table` is (2 T, width), for the distances from
-    T - 1 down to -T. `padding` is (clips, 1, T): 0 for a real key, and minus infinity for the others.
+    T - 1 down to -T. `padding` is (clips, T, 1): 0 for a real key, and minus infinity for the others.
     """
     clips, frames, _, heads, size = projected.shape
     # Heads lead, so that all clips share one product with the distances.
     query, key, value = projected.permute(2, 3, 0, 1, 4).contiguous()
     for_content, for_distance = (query + biases.view(2, heads, 1, 1, size).to(query.dtype)) * size**-0.5
     by_distance = torch.bmm(for_distance.flatten(1, 2), table.view(-1, heads, size).permute(1, 2, 0))
-    scores = (for_content @ key.mT).add_(_by_key(by_distance.unflatten(1, (clips, frames)))).add_(padding)
+    scores = (for_content @ key.mT).add_(_by_key(by_distance.unflatten(1, (clips, frames)))).add_(padding.mT)
     mixed = scores.softmax(3, dtype=scores.dtype) @ value
     return mixed.permute(1, 2, 0, 3).reshape(clips, frames, heads * size)
 
@@ -47,6 +47,9 @@ def _by_key(scores: Tensor) -> Tensor:
     if torch.compiler.is_exporting():  # ONNX has no strides
         position = torch.arange(frames, device=scores.device)
         return scores.gather(-1, (position - position[:, None] + frames - 1).expand(*scores.shape[:-1], -1))
+    if torch.compiler.is_compiling():  # it fuses these slices, and would scatter the gradient of the strides
+        flat = scores.flatten(-2)[..., frames - 1 : 2 * frames * frames - 1]
+        return flat.unflatten(-1, (frames, 2 * frames - 1))[..., :frames]
     return scores.as_strided(
         (*scores.shape[:-1], frames), (*scores.stride()[:-2], 2 * frames - 1, 1), frames - 1
     )

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from legato.ops import hot, relative
 from legato.ops.convolution import halving
+from legato.ops.depthwise import depthwise
 from legato.ops.dropout import add_dropped, dropout
 from legato.ops.norms import MaskedBatchNorm
 from legato.ops.padding import round_length, valid
@@ -99,14 +100,13 @@ class Convolution(nn.Module):
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.expand = nn.Linear(width, 2 * width)
-        # Time is the height. As the width, some lengths hang oneDNN's bf16 kernel on the CPU for good.
         self.depthwise = nn.Conv2d(width, width, (kernel, 1), padding=(kernel // 2, 0), groups=width)
         self.inner_norm = nn.LayerNorm(width) if norm == "layer" else MaskedBatchNorm(width)
         self.output = nn.Linear(width, width)
 
     def forward(self, hidden: Tensor, real: Tensor) -> Tensor:
         gated = functional.glu(self.expand(self.norm(hidden))) * real
-        mixed = self.depthwise(gated[:, :, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, :, 0]
+        mixed = depthwise(gated, self.depthwise.weight, self.depthwise.bias)
         mixed = mixed[:, 1 - self.depthwise.kernel_size[0] % 2 :]  # an even kernel gives one frame too many
         masked = isinstance(self.inner_norm, MaskedBatchNorm)
         return self.output(
