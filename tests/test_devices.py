@@ -1,9 +1,11 @@
 """What can be known of the GPU path without a GPU."""
 
+import os
 from contextlib import closing
 from importlib import import_module
 from types import SimpleNamespace
 
+import psutil
 import pynvml
 import pytest
 import torch
@@ -155,3 +157,15 @@ def test_ranks_on_unlike_gpus_agree_on_what_the_weakest_can_do():
     both = [Choices(100, 60e9, "bf16", "A100"), Choices(100, 9e9, "fp16", "T4")]
     chosen = agreed(both[0], SimpleNamespace(gather=lambda _: both))
     assert (chosen.memory_bytes, chosen.precision) == (9e9, "fp16")
+
+
+def test_a_run_needs_nothing_that_only_linux_has(manifest, tmp_path, monkeypatch):
+    for name in "sched_getaffinity", "posix_fadvise":
+        monkeypatch.delattr(os, name)
+    monkeypatch.delattr(psutil.Process, "io_counters")
+    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "absent")
+    monkeypatch.setattr("platform.libc_ver", lambda: ("", ""))
+    monkeypatch.setattr("legato.doctor.meter.Path", lambda path: tmp_path / path.lstrip("/"))
+    store = legato.pack(manifest, tmp_path / "store")
+    assert legato.train("conformer-ctc-tiny", store, out=tmp_path / "run", settings=SMALL)["finished"]
+    assert (tmp_path / "run" / "report.html").exists()

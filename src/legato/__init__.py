@@ -3,10 +3,14 @@
 The names below are the whole public API. They load on first use, so importing the package is instant.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+if sys.platform == "win32":
+    raise ImportError("Legato needs the file locks and signals of Unix. On Windows, run it in WSL.")
 
 _HOMES = {
     "Batch": "task",

@@ -49,7 +49,7 @@ def converted(config, folder):
 def test_a_tacotron_gives_the_same_spectrograms_outputs_and_loss(speech, tmp_path, kind, norm):
     config = kind(r=3, attention_norm=norm)
     peer, settings = setup_model(config).eval(), converted(config, tmp_path)
-    config.model = config.model.capitalize()  # only under this spelling does Tacotron get its L1 loss
+    peer.config.model = config.model.capitalize()  # only under this spelling does Tacotron get its L1 loss
     network = Network(settings, peer.embedding.num_embeddings, 0).eval()
     network.load_state_dict(tacotron_weights(peer))
     audio, second = speech[1].audio()[: 59 * 256], kind is Tacotron2Config
@@ -62,6 +62,9 @@ def test_a_tacotron_gives_the_same_spectrograms_outputs_and_loss(speech, tmp_pat
     ours = network(network.encode(text, tokens, tokens), tokens, mels, frames, 3)
     names = "decoder_outputs", "model_outputs", "stop_tokens", "alignments"
     assert_close([*ours], [theirs[name].view_as(one) for name, one in zip(names, ours, strict=True)], **CLOSE)
+    # Random outputs can be so unlike the target that Coqui gives up on its SSIM.
+    ours = ours._replace(mels=ours.mels + mels / 2, final=ours.final + final / 2)
+    theirs |= {"decoder_outputs": theirs[names[0]] + mels / 2, "model_outputs": theirs[names[1]] + final / 2}
     steps, stops = torch.tensor([20]), functional.one_hot(torch.tensor([19])).float()
     given = theirs["model_outputs"], theirs["decoder_outputs"], mels, final, theirs["stop_tokens"].view(1, -1)
     loss = peer.get_criterion()(

@@ -101,7 +101,7 @@ def _loop(
 ) -> None:
     world = calls.world
     recipe, task, plan, path = setup.recipe, setup.task, setup.plan, setup.folder.path
-    speed, graphs = recipe.speed, recipe.speed.uses_graphs(task, world, steps.stop)
+    speed, graphs = recipe.speed, recipe.speed.uses_graphs(task, world)
     supply = _supply(setup, world, history, graphs)
     updater.accelerator = Accelerator(graphs)
     if speed.compile is True or (speed.compile == "auto" and history.compiled):

@@ -132,7 +132,7 @@ class SyncSettings(Settings):
 class Recipe(Settings):
     """`model` is absent when the task is the user's own."""
 
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(0, ge=0, lt=2**63, description="of the weights, the plan and all augmentation")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     model: SerializeAsAny[ModelSettings] | None = None
     task: Reference | None = Field(

@@ -20,7 +20,6 @@ from legato.training.compiling import Compiler, keep_compiled_kernels
 from legato.training.graphs import CaptureError, Segment
 
 COMPILING_REPAYS = 1200.0  # seconds of training left; compiling takes a minute or two, and saves a fifth
-GRAPHS_REPAY = 1000  # updates; a shape costs about five
 USUAL_SHAPES = 64
 
 
@@ -28,18 +27,16 @@ class SpeedSettings(Settings):
     compile: bool | Literal["auto"] = Field(
         "auto", description="auto: if twenty minutes of training are left"
     )
-    graphs: bool | Literal["auto"] = Field("auto", description="auto: on one GPU, from 1,000 updates")
+    graphs: bool = Field(False, description="replay the network as CUDA graphs")
     shapes: int | None = Field(
         None, ge=1, description="round batches to so many; graphs need it, and take 64"
     )
 
-    def uses_graphs(self, task: nn.Module, world: World, steps: int) -> bool:
+    def uses_graphs(self, task: nn.Module, world: World) -> bool:
         possible = world.device.type == "cuda" and hot.has(task, "segment")
-        if self.graphs is True and not possible and world.leads:
+        if self.graphs and not possible and world.leads:
             log.warning("speed.graphs is left off: it needs a GPU, and a model that marks a segment.")
-        return possible and (
-            world.ranks == 1 and steps >= GRAPHS_REPAY if self.graphs == "auto" else self.graphs
-        )
+        return possible and self.graphs
 
 
 class Accelerator:

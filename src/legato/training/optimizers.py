@@ -18,7 +18,7 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 class OptimizerSettings(Settings):
     name: Literal["adamw", "adam", "radam", "sgd", "muon"] = "adamw"
     rate: float = Field(1e-3, gt=0, description="the peak learning rate")
-    betas: tuple[Share, Share] = (0.9, 0.98)
+    betas: tuple[Share, Share] = Field((0.9, 0.98), description="of Adam's moments")
     epsilon: float = Field(1e-8, gt=0)
     momentum: Share = Field(0.0, description="of SGD")
     weight_decay: float = Field(0.0, ge=0, description="never applied to biases and norms")

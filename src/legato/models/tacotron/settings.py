@@ -35,7 +35,7 @@ class LossSettings(Settings):
     change: float = Field(0.0, ge=0, description="of the error in the change from frame to frame")
     ssim: float = Field(0.0, ge=0, description="of the structural dissimilarity")
     guide: float = Field(5.0, ge=0, description="of attention far from the diagonal")
-    guide_width: float = Field(0.4, gt=0)
+    guide_width: float = Field(0.4, gt=0, description="of the diagonal, as a share of the text")
     stop_weight: float = Field(10.0, gt=0, description="of a clip's last step, against each of the others")
     separate_stop: bool = Field(True, description="the stop net's loss trains nothing else")
 
@@ -51,7 +51,7 @@ class TacotronSettings(SynthesisSettings):
         description="pairs of a first step and the frames per decoder step from there",
     )
     encoder: int = Field(512, ge=2, multiple_of=2, description="its width")
-    prenet: tuple[PositiveInt, PositiveInt] = (256, 256)
+    prenet: tuple[PositiveInt, PositiveInt] = Field((256, 256), description="the widths of its layers")
     decoder: int = Field(1024, ge=1, description="the width of its recurrent layers")
     postnet: int = Field(512, ge=2, multiple_of=2)
     postnet_layers: int = Field(5, ge=2, description="convolutions; in Tacotron, those of its bank")

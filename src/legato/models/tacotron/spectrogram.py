@@ -16,9 +16,9 @@ from legato.settings import Settings
 
 class AudioSettings(Settings):
     sample_rate: int = Field(22_050, ge=1000, le=384_000)
-    fft: int = Field(1024, ge=16, multiple_of=2)
+    fft: int = Field(1024, ge=16, multiple_of=2, description="samples")
     window: int = Field(1024, ge=16, description="samples")
-    hop: int = Field(256, ge=1)
+    hop: int = Field(256, ge=1, description="samples")
     mels: int = Field(80, ge=1)
     lowest_hz: float = Field(0.0, ge=0)
     highest_hz: float | None = Field(8000.0, gt=0)

@@ -21,7 +21,7 @@ TEXT_POSITIONS, AUDIO_POSITIONS = 404, 608
 class DvaeSettings(SynthesisSettings):
     family: Literal["dvae"] = "dvae"
     width: int = Field(512, ge=1, description="after the first convolution; the blocks have twice that")
-    blocks: int = Field(3, ge=1)
+    blocks: int = Field(3, ge=1, description="residual ones, on each side")
     codes: int = Field(1024, ge=4, le=2**14, description="a power of 4, unless the DVAE comes from --init")
     code_width: int = Field(512, ge=1)
     commitment: float = Field(0.01, ge=0, description="the weight of the distance to the nearest code")
@@ -61,8 +61,8 @@ class ConditioningSettings(Settings):
 
 class SamplingSettings(Settings):
     temperature: float = Field(0.75, gt=0)
-    top_k: int = Field(50, ge=1)
-    top_p: float = Field(0.85, gt=0, le=1)
+    top_k: int = Field(50, ge=1, description="the most codes to draw from")
+    top_p: float = Field(0.85, gt=0, le=1, description="the share of the odds that codes are drawn from")
     repetition_penalty: float = Field(5.0, ge=1)
 
 
@@ -70,7 +70,7 @@ class XttsSettings(SynthesisSettings):
     family: Literal["xtts"] = "xtts"
     language: str = Field("en", description="of the corpus")
     pieces: int = Field(6681, ge=1, description="of the vocabulary that is learnt if --init brings none")
-    layers: int = Field(30, ge=1)
+    layers: int = Field(30, ge=1, description="of the GPT")
     width: int = Field(1024, ge=8, multiple_of=8)
     heads: int = Field(16, ge=1)
     dropout: float = Field(0.1, ge=0, lt=1)

@@ -29,7 +29,7 @@ TACOTRON = {
     "schedule.name": "constant",
     "schedule.warmup": 0,
 }
-OPTIMIZERS = choice("optimizer.name", {"RAdam": "radam", "Adam": "adam", "AdamW": "adamw"})
+OPTIMIZERS = choice("optimizer.name", {name: name for name in ("radam", "adam", "adamw")})
 IN_THE_FILES = needless("it comes with the files of --init")
 NO_VARIANT = unsupported("Legato's Tacotron has no such variant")
 
@@ -154,7 +154,7 @@ COMMON: dict[str, Rule] = {
     "batch_size": _batch,
     "epochs": lambda conversion, value: conversion.set({"train.steps": None, "train.epochs": number(value)}),
     "lr": key("optimizer.rate"),
-    "optimizer": lambda conversion, value: OPTIMIZERS(conversion, value or "AdamW"),
+    "optimizer": lambda conversion, value: OPTIMIZERS(conversion, str(value or "adamw").lower()),
     r"optimizer_params\.betas": key("optimizer.betas", lambda pair: list(map(number, pair))),
     r"optimizer_params\.eps": key("optimizer.epsilon"),
     r"wd|optimizer_params\.weight_decay": key("optimizer.weight_decay"),
