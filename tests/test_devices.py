@@ -169,3 +169,9 @@ def test_a_run_needs_nothing_that_only_linux_has(manifest, tmp_path, monkeypatch
     store = legato.pack(manifest, tmp_path / "store")
     assert legato.train("conformer-ctc-tiny", store, out=tmp_path / "run", settings=SMALL)["finished"]
     assert (tmp_path / "run" / "report.html").exists()
+
+
+def test_a_recurrent_layer_under_bf16_gets_loss_scaling_on_a_gpu_alone():
+    lstm, linear = torch.nn.LSTM(2, 2), torch.nn.Linear(2, 2)
+    cases = (META, lstm), (META, linear), (torch.device("cpu"), lstm)
+    assert [Precision("bf16", *case).scales for case in cases] == [True, False, False]

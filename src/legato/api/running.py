@@ -44,7 +44,7 @@ SAME_COMMAND = "Give all ranks the same command and corpus, and an --out that th
 
 def run(setup: Setup, world: World, callbacks: Sequence[Callback], loggers: Sequence[Logger]) -> History:
     recipe, task, folder = setup.recipe, setup.task, setup.folder
-    precision = Precision(cast(Name, setup.choices.precision), world.device)
+    precision = Precision(cast(Name, setup.choices.precision), world.device, task)
     if world.device.type == "cpu" and precision.name != "fp32":
         bound_kernel_cache()
     make_model = partial(publish, recipe.model, folder.model)

@@ -24,6 +24,10 @@ def device_for(local_rank: int = 0, local_ranks: int = 1) -> torch.device:
             _warn_of_unusable_gpu()
         return torch.device("cpu")
     if gpus == 1 and {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"} & set(os.environ):
+        if local_ranks > 1 and local_rank == 0:
+            log.warning(
+                "Slurm hides each task's GPU from the others. If NCCL then fails, use --gpus-per-node."
+            )
         local_rank, local_ranks = 0, 1  # Slurm shows each task its own GPU and no other
     if local_ranks > gpus:
         raise LegatoError(

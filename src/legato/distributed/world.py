@@ -56,7 +56,9 @@ class World:
     def copy_from_leader(self, tensors: Iterable[Tensor]) -> None:
         if self.ranks > 1:
             for tensor in tensors:
-                dist.broadcast(tensor.detach(), 0)
+                dist.broadcast(sent := tensor.detach().contiguous(), 0)  # NCCL takes no other layout
+                if not tensor.is_contiguous():
+                    tensor.detach().copy_(sent)
 
     def leader_first(self, work: Callable[[], T]) -> T:
         """The others start when the leader is done, and find on disk what it made. All fail if one does."""

@@ -29,6 +29,7 @@ def segment(method: F) -> F:
 
     It takes and returns tensors with the clips on their first axis, and must stay finite for a clip that is
     all zeros. What it launches may depend on their shapes alone, and its weights serve nothing before it.
+    It must not checkpoint: the backward graph would draw other dropout masks than the forward one.
     """
     return _marked("segment", method)
 

@@ -29,9 +29,10 @@ class History:
             return [math.inf if result.get(name) is None else result[name] for name in (goal, "loss")]
 
         self.valid = {"step": self.step, **{name: finite(value) for name, value in measures.items()}}
+        improved = self.best is None or rank(self.valid) < rank(self.best)
         results = filter(None, [self.valid, self.best, *self.runners_up])
         self.best, *self.runners_up = sorted(results, key=rank)[:kept]
-        self.since_best = 0 if self.best is self.valid else self.since_best + 1
+        self.since_best = 0 if improved else self.since_best + 1
 
     def out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.since_best >= patience

@@ -3,7 +3,7 @@
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from legato.errors import LegatoError
 from legato.progress import log
@@ -36,14 +36,18 @@ def _fastest(device: torch.device, parameters: int) -> Name:
     return "bf16" if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else "fp32"
 
 
+def _is_recurrent(network: nn.Module | None) -> bool:
+    """Autocast runs cuDNN's recurrent layers in fp16 even when it was asked for bf16."""
+    return network is not None and any(isinstance(module, nn.RNNBase) for module in network.modules())
+
+
 class Precision:
     """Weights, gradients and optimizer state stay in 32 bits whatever the name."""
 
-    def __init__(self, name: Name, device: torch.device) -> None:
+    def __init__(self, name: Name, device: torch.device, network: nn.Module | None = None) -> None:
         self.name, self._device = name, "cuda" if device.type == "cuda" else "cpu"
-        self.scale = torch.full(
-            (), FIRST_SCALE if name == "fp16" else 1.0, dtype=torch.float32, device=device
-        )
+        self.scales = name == "fp16" or (name == "bf16" and device.type != "cpu" and _is_recurrent(network))
+        self.scale = torch.full((), FIRST_SCALE if self.scales else 1.0, dtype=torch.float32, device=device)
         self._calm = torch.zeros_like(self.scale)
 
     def autocast(self) -> torch.autocast:
@@ -52,11 +56,11 @@ class Precision:
 
     def adapt(self, overflow: Tensor) -> None:
         """Halve the scale after an overflow, and double it after a long calm."""
-        if self.name == "fp16":
+        if self.scales:
             self._calm.add_(1).masked_fill_(overflow, 0)
             grow = self._calm >= GROW_AFTER
             self.scale.mul_(1 + grow.float() - overflow.float() / 2).clamp_(2.0**-10, 2.0**24)
             self._calm.masked_fill_(grow, 0)
 
     def state(self) -> dict[str, Tensor]:
-        return {"scale": self.scale, "calm": self._calm} if self.name == "fp16" else {}
+        return {"scale": self.scale, "calm": self._calm} if self.scales else {}

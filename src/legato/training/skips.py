@@ -41,7 +41,7 @@ class Skips:
                 "that starts from this one with --init."
             )
         # In fp16 an overflow now and then is how the loss scale finds its level.
-        overflow = self.updater.precision.name == "fp16" and all(map(math.isfinite, outcome.terms.values()))
+        overflow = self.updater.precision.scales and all(map(math.isfinite, outcome.terms.values()))
         if self._in_a_row == 1 and not overflow:
             self._inquiries += 1
             explain = self._inquire if self._inquiries <= MOST_INQUIRIES else self._clips
@@ -51,7 +51,8 @@ class Skips:
         return None
 
     def _inquire(self, step: int) -> str:
-        clips, layer = find_non_finite(self.updater, self.supply.clip_by_clip(step - 1), self.world)
+        batches = (batch for update in self.supply.clip_by_clip(step - 1).updates() for batch in update)
+        clips, layer = find_non_finite(self.updater, batches, self.world)
         if not clips:
             return f"No clip fails when tried alone. {self._clips(step)}"
         return f"It fails on {listed(clips)}, first in {layer}."

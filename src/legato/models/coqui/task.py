@@ -114,19 +114,19 @@ class CoquiTask(Task, Callback):
             run.step // run.steps_per_epoch,
         )
         self._trainer.total_steps_done, self._skipped = run.step, False
-        if run.rank == 0:
-            self._tell("on_init_start")
-        if run.step == 0:
-            self._tell("on_init_end")
+        try:
+            for event in ["on_init_start"] * (run.rank == 0) + ["on_init_end"] * (run.step == 0):
+                self._tell(event)
+        finally:  # the other ranks wait here
             run.share_weights()
         self._begin_epoch()
 
     def on_step(self, run: Run) -> None:
         self._trainer.total_steps_done, self._latest = run.step, (None, -1, None)
-        self._tell("on_train_step_end")
         if any(run.gather(self._skipped)):
             run.share_weights()
         self._skipped = False
+        self._tell("on_train_step_end")
         if run.step % run.steps_per_epoch == 0:
             self._tell("on_train_epoch_end")
             self._tell("on_epoch_end")

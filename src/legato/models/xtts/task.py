@@ -129,10 +129,14 @@ class Xtts(Synthesiser):
         marks = 1 + self.settings.text_stop
         length += self.settings.conditioning.latents + marks + STOPS
         inputs = self._conditioning(batch, first, count), text, tokens.lengths + marks, audio
-        terms = self._terms(*inputs, text_targets, targets.masked_fill(in_span, IGNORED), length).sum(0)
+        run = self._terms if self.settings.checkpointing else self._replayable_terms
+        terms = run(*inputs, text_targets, targets.masked_fill(in_span, IGNORED), length).sum(0)
         return Loss(audio=terms[1], text=self.settings.text_weight * terms[0])
 
     @hot.segment
+    def _replayable_terms(self, *arguments: Any) -> Tensor:
+        return self._terms(*arguments)
+
     def _terms(
         self,
         mels: Tensor,
