@@ -224,3 +224,20 @@ def test_a_coqui_model_in_micro_batches_takes_the_steps_of_its_own_optimizers(st
             plain.train_step(collate(batch), None, index)[1]["loss"].backward()
             optimizer.step()
     assert_close(task.model.state_dict(), plain.state_dict())
+
+
+def test_a_label_can_stand_in_for_the_text_and_other_classes_are_another_task(manifest, tmp_path):
+    class Labelled(Drifting):
+        def columns(self):
+            return {"mood": legato.field_column("mood", classes)}
+
+    lines = [
+        f"{manifest.parent / row['audio_filepath']},{'ab'[n % 2]}"
+        for n, row in enumerate(read_lines(manifest))
+    ]
+    (tmp_path / "labels.csv").write_text("\n".join(["audio,mood", *lines]))
+    corpus, classes = legato.Corpus(tmp_path / "labels.csv", columns={"text": "mood"}), "ab"
+    legato.train(Labelled(), corpus, out=tmp_path / "run", settings=KEYS | {"train.steps": 2})
+    classes = "ba"
+    with pytest.raises(legato.LegatoError, match="another task"):
+        legato.train(Labelled(), corpus, out=tmp_path / "run", settings=KEYS | {"train.steps": 4})

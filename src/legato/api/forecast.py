@@ -185,6 +185,10 @@ class _Forecast:
             for s, n in zip(plan.seconds[b.clips] / b.speeds, plan.tokens[b.clips], strict=True)
         ]
         audio, padded = sum(seconds for seconds, _ in real), self._cost(batches)
+        counts = [
+            len(batch.clips) for batch in batches for _ in batch.clips
+        ]  # they share a batch's fixed cost
+        own = sum(self._task.time(count, *clip) / count for count, clip in zip(counts, real, strict=True))
         speed = audio / SAMPLED / step.seconds
         return step, {
             "ranks": ranks,
@@ -193,7 +197,7 @@ class _Forecast:
             "audio_per_second": speed,
             "efficiency": (self._speed.work * padded / SAMPLED / ranks + step.optimizer) / step.seconds,
             "epoch_seconds": plan.steps_per_epoch * plan.seconds_per_step / speed,
-            "useful": sum(self._task.time(1, *clip) for clip in real) / (work * ranks),
+            "useful": own / (work * ranks),
             "padding": 1 - audio / sum(len(batch.clips) * batch.seconds for batch in batches),
             "balance": padded / (work * ranks),
             "network": step.exposed / step.seconds,

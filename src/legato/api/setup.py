@@ -81,7 +81,7 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     train, surroundings = trimmed(train, task.columns()), _surroundings(recipe, rate)
     around = [store.fingerprint for store in surroundings.stores] if surroundings else []
     identity = Identity(
-        _shapes(task), train.fingerprint, valid.fingerprint if valid else None, planning.VERSION, around
+        _facts_of(task), train.fingerprint, valid.fingerprint if valid else None, planning.VERSION, around
     )
     folder.check_identity(identity)
     checked = check(task, train, recipe, None if valid is None else Mix(valid))
@@ -120,8 +120,11 @@ def _surroundings(recipe: Recipe, rate: int) -> Surroundings | None:
     return Surroundings(*stores, noise_share=noise.share, snr_db=noise.snr_db, room_share=rooms.share)
 
 
-def _shapes(task: Task) -> str:
-    return fingerprint({name: list(tensor.shape) for name, tensor in task.state_dict().items()})
+def _facts_of(task: Task) -> str:
+    """A shipped task's columns follow from the recipe. Another's may say what its weights mean."""
+    shapes = {name: list(tensor.shape) for name, tensor in task.state_dict().items()}
+    columns = {} if isinstance(task, ShippedTask) else task.columns()
+    return fingerprint(shapes | {f"column {name}": column.settings for name, column in columns.items()})
 
 
 def _claim(

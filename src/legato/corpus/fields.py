@@ -75,6 +75,8 @@ def require(roles: Mapping[str, int], names: Sequence[str], path: Path, reading:
             raise LegatoError(
                 f"{path} has no column that is known to hold the {role}. Its columns are {listed}. "
                 f"Name one with --column {role}=NAME."
+                + " In a corpus of labels, any will do."
+                * (role == "text")
             )
         name = plain(names[roles[role]])
         if name and role not in reading.corpus.columns and [plain(other) for other in names].count(name) > 1:
@@ -121,6 +123,11 @@ def claimed(value: Any, scale: float = 1.0) -> float | None:
         return (seconds_of(value, "duration", decimal_comma=True) or 0) * scale or None
     except BadRow:
         return None
+
+
+def consumed(columns: Mapping[str, Any]) -> list[Any]:
+    """Of the names of these roles' columns, those that are not kept. A label may stand in for the text."""
+    return [name for role, name in columns.items() if role != "text" or plain(str(name)) in KNOWN["text"]]
 
 
 def extra_of(record: Mapping[Any, Any], used: Container[Any]) -> str | None:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from legato.corpus.cells import Quoting, leaves_quote_open, split_cells
-from legato.corpus.fields import THOUSANDS_OR_DECIMAL, TIMES, build_row, extra_of, in_split
+from legato.corpus.fields import THOUSANDS_OR_DECIMAL, TIMES, build_row, consumed, extra_of, in_split
 from legato.corpus.lines import Line, numbered_lines
 from legato.corpus.paths import Locator, is_audio_name
 from legato.corpus.rows import BadRow, Recording, Rejected, Rows
@@ -81,9 +81,9 @@ class _Shape:
         self._open_ended = roles["text"] == self._width - 1 and self._separator != "|"
         self._suffixed = any(map(is_audio_name, table.column(roles["audio"])))
         self._header = [name.casefold() for name in table.header or [] if name]
-        self._others = [
-            (n, name) for n, name in enumerate(table.header or []) if name and n not in roles.values()
-        ]
+        names = dict(enumerate(table.header or []))
+        used = consumed({role: names.get(n) for role, n in roles.items()})
+        self._others = [(n, name) for n, name in names.items() if name and name not in used]
         self._time_before_text = any(roles.get(role) == roles["text"] - 1 for role in TIMES)
 
     def whole_rows(self, lines: Iterator[Line | Rejected]) -> Iterator[Line | Rejected]:

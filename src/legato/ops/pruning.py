@@ -15,8 +15,6 @@ from legato.ops.autocast import full_precision
 from legato.ops.lattice import lattice_of
 from legato.ops.padding import valid
 
-TEXT_ALONE = 0.25  # of each log-probability; it keeps the predictor's part a language model
-
 
 def additive_loss(
     acoustic: Tensor, textual: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int
@@ -28,8 +26,8 @@ def additive_loss(
         normaliser = (textual.exp() @ acoustic.exp().mT).clamp(min=torch.finfo(dtype).tiny).log()
         following = functional.pad(targets.long(), (0, 1)).where(valid(labels, textual.shape[1]), blank)
         heard = acoustic.gather(2, following[:, None].expand(-1, acoustic.shape[1], -1)).mT
-        by_blank = textual[:, :, blank, None] + (1 - TEXT_ALONE) * (acoustic[:, None, :, blank] - normaliser)
-        by_label = textual.gather(2, following[..., None]) + (1 - TEXT_ALONE) * (heard - normaliser)
+        by_blank = textual[:, :, blank, None] + acoustic[:, None, :, blank] - normaliser
+        by_label = textual.gather(2, following[..., None]) + heard - normaliser
         return _LatticeLoss.apply(torch.stack([by_blank, by_label], 3), frames, labels)
 
 

@@ -102,6 +102,8 @@ def parse_overrides(words: Iterable[str]) -> Keys:
 def _locate(recipe: str | os.PathLike[str], folder: Path) -> Path:
     if recipe in shipped():
         return SHIPPED / f"{recipe}.yaml"
+    if Path(recipe).suffix == ".py":
+        raise LegatoError(f"Name the task's class after the file, as in {recipe}:MyTask.")
     if (path := folder / recipe).is_file():
         return path
     if path.suffix or len(Path(recipe).parts) > 1:

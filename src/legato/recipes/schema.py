@@ -39,7 +39,7 @@ DEFAULT_EPOCHS = 10
 
 def _names_an_object(reference: str) -> str:
     if not is_reference(reference):
-        raise ValueError("it must be file.py:Name or module:Name")
+        raise ValueError(f"{reference!r} must be file.py:Name or module:Name")
     return reference
 
 

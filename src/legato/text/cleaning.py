@@ -81,7 +81,8 @@ def _words(number: float, language: str, kind: str = "cardinal") -> str:
         words: Any = num2words.num2words(number, lang=language, to=kind)
     except NotImplementedError:
         raise LegatoError(
-            f"Numbers such as {number} cannot be spelt out in the language {language!r}. Write them as words."
+            f"Numbers such as {number} cannot be spelt out in the language {language!r}. "
+            "Give its code, such as de, or write them as words."
         ) from None
     return words.replace(",", "").replace("-", " ").lower()
 

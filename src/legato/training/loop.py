@@ -15,7 +15,7 @@ from legato.distributed.devices import device_name
 from legato.distributed.signals import on_stop_signal
 from legato.distributed.world import World
 from legato.errors import LegatoError
-from legato.progress import amount, log
+from legato.progress import amount, log, plural
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
 from legato.training import health
@@ -198,7 +198,7 @@ class Loop:
         if result is not None:
             self.calls.call("on_validation", dict(result.measures))
             if self.history.out_of_patience(self.patience):
-                log.info(f"Stopping early: step {self.history.model_step} is still the best.")
+                log.info(f"Stopping early: {plural(self.history.since_best, 'validation')} brought no gain.")
                 self.calls.stop()
         if any(self.world.gather(self.calls.told_to_stop)):
             self._stopping = self.history.stopped_early = True

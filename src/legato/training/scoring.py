@@ -69,9 +69,8 @@ class Scorer:
                 progress(update.step + 1)
         total = self._merge(self._world.gather(scores[0]))
         measures = {name: part / count if count else nan for name, (part, count) in total.measures.items()}
-        if "loss" not in measures:
-            terms = self._task.counts(update.sizes)
-            measures["loss"] = sum(measures.get(term, nan) for term in terms)
+        if "loss" not in measures and (terms := self._task.counts(update.sizes)).keys() <= measures.keys():
+            measures["loss"] = sum(measures[term] for term in terms)
         return Result(measures, total.samples)
 
     def exhibits(self, rescue: Callable[[], None]) -> Shown:

@@ -262,7 +262,7 @@ class Updater:
             )
             raise LegatoError(
                 f"The task's forward must return a Loss with one scalar tensor for each of {part.terms}, "
-                f"the terms that its `counts` and `phases` name. It returned {found}."
+                f"the terms that its `counts` and `phases` name. It returned these shapes: {found}."
             )
         dtype = part.exchange.notes.dtype
         return torch.stack([loss[name].to(dtype) / float(counts[name] or 1) for name in part.terms])

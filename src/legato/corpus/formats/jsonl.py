@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from legato.corpus.documents import Record, first_keys, records
-from legato.corpus.fields import build_row, extra_of, in_split, recognise, require, text_of
+from legato.corpus.fields import build_row, consumed, extra_of, in_split, recognise, require, text_of
 from legato.corpus.paths import Locator
 from legato.corpus.rows import BadRow, Recording, Rejected, Rows
 from legato.corpus.source import Reading
@@ -45,7 +45,7 @@ def read_records(path: Path, reading: Reading, resolve: Resolve) -> Rows:
             continue
         line, record = entry
         fields = {role: record[key] for role, key in roles(tuple(record)).items()}
-        fields["extra"] = extra_of(record, roles(tuple(record)).values())
+        fields["extra"] = extra_of(record, consumed(roles(tuple(record))))
         if reading.split is None and (split := fields.get("split")) != (first := first or split):
             note_once(f"All splits of {path} are read. To pick one, end the path with #train or the like.")
         try:

@@ -11,7 +11,7 @@ import soundfile
 
 from legato.corpus import limits
 from legato.corpus.compression import first_bytes
-from legato.corpus.fields import build_row, extra_of, in_split, recognise, require, text_of
+from legato.corpus.fields import build_row, consumed, extra_of, in_split, recognise, require, text_of
 from legato.corpus.paths import Locator
 from legato.corpus.rows import BadRow, Recording, Rows
 from legato.corpus.source import Reading
@@ -35,7 +35,7 @@ def read(path: Path, reading: Reading) -> Rows:
     others = [field.name for field in file.schema_arrow if _is_plain(field.type)]
     for line, record in enumerate(_records(file, path, [*columns.values(), *others]), 1):
         fields = {role: record[name] for role, name in columns.items()}
-        fields["extra"] = extra_of(record, columns.values())
+        fields["extra"] = extra_of(record, consumed(columns))
         try:
             if in_split(fields, reading):
                 audio = _recording(fields["audio"], path, line, locate)

@@ -21,7 +21,7 @@ from legato.task import Batch
 from legato.text.tokenizers import BLANK, Tokenizer
 
 BYTES_PER_CELL = 160  # the lattice's float64 tensors and the cells' positions
-ADDITIVE_WEIGHT = 0.5  # of the loss that chooses the band, as in the paper
+ADDITIVE_WEIGHT = 1.0  # of the loss that chooses the band; with less, the band finds the alignments later
 
 
 class PredictorSettings(Settings):

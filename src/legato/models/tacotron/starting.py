@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
+from torch.nn import functional
 
 from legato.batching.feed import derive_columns
 from legato.errors import LegatoError
@@ -25,17 +27,16 @@ def start(settings: TacotronSettings, clips: Mix, init: Start | None) -> Tacotro
         return Tacotron(settings, sorted(symbols), sorted(speakers))
     old = reopen(_compatible(settings, init), init.path)
     # With the old speakers kept, one new voice still finds the embeddings that the weights expect.
-    speakers |= set(old.speakers if old.network.speakers is not None else [])
-    task = Tacotron(settings, sorted(symbols | set(old.symbols)), sorted(speakers))
+    earlier = set(old.speakers if old.network.speakers is not None else []) - speakers
+    task = Tacotron(settings, sorted(symbols | set(old.symbols)), [*sorted(speakers), *sorted(earlier)])
     _take_weights(task, old, init.path)
     return task
 
 
 def _compatible(settings: TacotronSettings, init: Start) -> TacotronSettings:
     if not isinstance(theirs := init.settings, TacotronSettings) or theirs.family != settings.family:
-        raise LegatoError(
-            f"{init.path} is not a {settings.family} model of Legato's, which --init needs here."
-        )
+        found = f"is a {theirs.family} model" if theirs else "is not a run of Legato's"
+        raise LegatoError(f"{init.path} {found}, and --init needs a run of {settings.family} here.")
     keys = [
         (f"audio.{key}", value, getattr(settings.audio, key))
         for key, value in theirs.audio
@@ -55,8 +56,23 @@ def _take_weights(task: Tacotron, old: Tacotron, folder: Path) -> None:
         if name in weights and name in fresh and weights[name].shape[1] == fresh[name].shape[1]:
             fresh[name][[ours.index(entry) for entry in theirs]] = weights[name]
             weights[name] = fresh[name]
+    if old.network.speakers is None and task.network.speakers is not None:
+        weights = _with_speakers(weights, fresh, task.settings.speaker)
     load_exactly(task, weights, folder)
     log.info(f"Starting from {folder}, with {plural(len(task.symbols) - len(old.symbols), 'new symbol')}")
+
+
+def _with_speakers(weights: dict[str, Tensor], fresh: dict[str, Tensor], width: int) -> dict[str, Tensor]:
+    """A speaker's embedding is the last part of every input that has it. At first it has no effect."""
+    wider = [
+        name
+        for name, x in weights.items()
+        if x.ndim == 2 and name in fresh and fresh[name].shape[1] == x.shape[1] + width
+    ]
+    table = "network.speakers.weight"
+    return (
+        weights | {name: functional.pad(weights[name], (0, width)) for name in wider} | {table: fresh[table]}
+    )
 
 
 def reopen(settings: TacotronSettings, folder: Path) -> Tacotron:

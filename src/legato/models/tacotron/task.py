@@ -179,6 +179,10 @@ class Tacotron(Synthesiser):
         if speaker is not None and speaker not in self.speakers:
             known = suggestion(speaker, self.speakers) if any(self.speakers) else "Its corpus named none."
             raise LegatoError(f"The model has no speaker {speaker!r}. {known}")
+        if speaker is not None and len(self.speakers) > 1 and not self._several:
+            raise LegatoError(
+                "With model.speaker=0 the model learnt one voice for all. Leave the speaker out."
+            )
         if speaker is None and self._several:
             note_once(f"Speaking as {self.speakers[0]!r}, the first of {len(self.speakers):,} speakers.")
         return partial(self._say, self.speakers.index(speaker) if speaker is not None else 0)
@@ -189,7 +193,8 @@ class Tacotron(Synthesiser):
             self.points.device,
             self.settings.audio,
         )
-        if unknown := sorted(set(spelt) - set(self.symbols)):
+        unknown = sorted(set(spelt) - set(self.symbols))
+        if any(map(str.isalnum, unknown)):
             note_once(f"Left out, since training never met them: {' '.join(map(repr, unknown))}")
         known = "".join(symbol for symbol in spelt if symbol not in unknown)
         if not any(symbol.isalnum() for symbol in known):

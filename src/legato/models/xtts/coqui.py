@@ -112,7 +112,8 @@ def write_for_coqui(task: Xtts, folder: Path) -> None:
     )
     if (sizes.conditioning.blocks, sizes.conditioning.latents) != (usual.blocks, usual.latents):
         raise LegatoError(
-            "coqui-tts builds only models with 6 conditioning blocks and 32 latents. This has others."
+            "coqui-tts builds only models with 6 conditioning blocks and 32 latents. "
+            "Train with model.conditioning.blocks=6 model.conditioning.latents=32."
         )
     if vocoder is None:
         log.warning(

@@ -66,6 +66,9 @@ class Spelling:
         encoded = self._tokenizer.encode_batch([_mark(self.language) + text for text in spoken])
         return [np.array(one.ids, np.int64) for one in encoded]
 
+    def lacks(self, text: str) -> list[str]:
+        return sorted(one for one in set(text) if one.isalnum() and self._tokenizer.token_to_id(one) is None)
+
     def column(self) -> Column:
         settings = [fingerprint(self.source), self.language, cleaning.VERSION]
         return Column(lambda clips: self.tokens([clip.text for clip in clips]), settings)

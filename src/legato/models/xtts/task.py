@@ -220,8 +220,9 @@ class Xtts(Synthesiser):
 
         def say(sentence: str) -> Speech:
             (tokens,) = self.frozen.spelling.tokens([sentence])
-            if (unknown := tokens == self.frozen.spelling.unknown).any():
-                note_once(f"Left out what the model's vocabulary lacks, in {sentence[:60]!r}.")
+            unknown = tokens == self.frozen.spelling.unknown
+            if letters := self.frozen.spelling.lacks(sentence):
+                note_once(f"Left out, since the vocabulary lacks them: {' '.join(map(repr, letters))}")
             if (~unknown).sum() == 1:
                 return Speech(torch.zeros(0), False)
             known = torch.from_numpy(tokens[~unknown]).to(device)

@@ -146,7 +146,7 @@ def _official(conversion: Conversion, value: Any) -> list[str]:
 
 
 COMMON: dict[str, Rule] = {
-    "model": needless("the recipe names the family"),
+    "model|_supports_cloning": needless("the recipe names the family"),
     "datasets": _datasets,
     "data_path": _data_path,
     "dataset|meta_file_(train|val)": needless("the format is detected, and --train names the file"),
@@ -177,7 +177,7 @@ COMMON: dict[str, Rule] = {
     ),
     r"distributed[._].*": rules.GPUS,
     r"run_\w+|project_name|github_branch|dashboard_logger|logger_uri|plot_step|log_model_step"
-    r"|save_\w+|checkpoint|tb_\w+|model_param_stats|target_loss|_supports_cloning": rules.RUN_FOLDER,
+    r"|save_\w+|checkpoint|tb_\w+|model_param_stats|target_loss": rules.RUN_FOLDER,
     r"speakers(_file)?|languages|num_chars|characters\..*": needless("the corpus gives them"),
     r"\w+_sampler_alpha": needless("see data.weights"),
 }
