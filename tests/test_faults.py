@@ -23,7 +23,7 @@ import os, sys, legato, toys
 from importlib import import_module
 from legato.training import checkpoints
 store, out, name, calls = sys.argv[1:]
-owner = checkpoints if hasattr(checkpoints, name) else import_module("legato.api.train")
+owner = checkpoints if hasattr(checkpoints, name) else import_module("legato.api.running")
 real, seen = getattr(owner, name), []
 def dying(*given):
     seen.append(1)

@@ -178,7 +178,7 @@ def test_mistakes_in_naming_a_task_are_explained(cli, store, tmp_path, monkeypat
     assert result.code == 2 and message in result.err
 
 
-def test_a_feed_goes_on_from_its_saved_position_with_any_ranks(store):
+def test_a_feed_goes_on_from_its_saved_position_with_any_ranks(store, monkeypatch):
     plan = legato.Plan(store.seconds, batch_seconds=9)
     feed, again = legato.Feed(store, plan), legato.Feed(store, plan, rank=1, ranks=2)
     next(batches := iter(feed)), next(batches)
@@ -189,6 +189,7 @@ def test_a_feed_goes_on_from_its_saved_position_with_any_ranks(store):
         legato.Feed(store, legato.Plan(store.seconds, batch_seconds=9, seed=1)).load_state_dict(
             feed.state_dict()
         )
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
     with pytest.raises(legato.LegatoError, match="clips for 64 ranks"):
         list(legato.Feed(store, plan, ranks=64))
 

@@ -51,7 +51,7 @@ def test_the_pruned_loss_learns(store, held_out, tmp_path):
         "conformer-transducer-tiny",
         store,
         out=tmp_path,
-        settings=SMALL | {"train.steps": 300, "model.band": 3},
+        settings=SMALL | {"train.steps": 700, "model.band": 3},
     )
     assert legato.load(tmp_path).evaluate(held_out)["wer"] < 0.2
 

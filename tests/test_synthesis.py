@@ -295,15 +295,16 @@ def test_awkward_clips_are_handled_or_set_aside_on_two_ranks(runs, store, tmp_pa
     assert {"1", "2"} <= aside and "0" not in aside
 
 
-def test_a_tacotron_goes_on_with_new_symbols_speakers_and_stages(runs, manifest, tmp_path):
+def test_a_tacotron_goes_on_with_new_symbols_speakers_and_stages(manifest, tmp_path):
     rows = [
         row | {"text": row["text"] + " z", "speaker": "ab"[n % 2]}
         for n, row in enumerate(read_lines(manifest))
     ]
     (corpus := manifest.with_name("z.jsonl")).write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = BRIEF | {"model.reduction": [[0, 4], [2, 1]], "optimizer.rate": 1e-12}
-    legato.train("tacotron2-tiny", corpus, out=tmp_path, settings=settings, init=runs / "tacotron2")
-    old, new = legato.load(runs / "tacotron2").task, legato.load(tmp_path).task
+    legato.train("tacotron2-tiny", manifest, out=tmp_path / "old", settings=BRIEF | {"model.speaker": 0})
+    legato.train("tacotron2-tiny", corpus, out=tmp_path / "new", settings=settings, init=tmp_path / "old")
+    old, new = (legato.load(tmp_path / name).task for name in ("old", "new"))
     assert new.symbols == [*old.symbols, "z"] and int(new.reduction) == 1
     assert_close(new.network.embedding.weight[:-1], old.network.embedding.weight)
     assert_close(new.network.project.weight[:, :-32], old.network.project.weight)

@@ -146,7 +146,8 @@ class Feed:
     def __iter__(self) -> Iterator[Batch]:
         with closing(self.updates()) as updates:
             for update in updates:
-                if len(update.sizes) < self._ranks:  # the others would wait for a rank that has no batch
+                # The others would wait for ever for a rank that has no batch.
+                if len(update.sizes) < self._ranks and dist.is_initialized():
                     raise LegatoError(
                         f"Step {update.step} has {len(update.sizes)} clips for {self._ranks} ranks. "
                         "Raise batch_seconds, or loop over feed.updates()."
