@@ -14,7 +14,7 @@ from legato.decoding.error_rates import errors
 from legato.progress import clock
 
 RECIPES = "conformer-ctc-tiny", "conformer-transducer-tiny"
-PRUNED = "conformer-transducer-tiny model.band=5"
+PRUNED = "conformer-transducer-tiny model.band=10"
 RECORDINGS = (6, False), (60, False), (60, True)  # minutes, and whether the speaker changes with every clip
 
 
