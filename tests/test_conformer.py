@@ -62,9 +62,9 @@ def test_relative_attention_equals_its_formula():
         scores = ((query[i] + u) * key + (query[i] + v) * distance).sum(2) / size**0.5
         rows.append((scores.softmax(0)[..., None] * value).sum(0).flatten())
     ours = layer(
-        hidden, sinusoids(frames, width, hidden.device), attend_by_distance, torch.zeros(1, frames, 1)
+        hidden[0], sinusoids(frames, width, hidden.device), attend_by_distance, torch.zeros(2, frames, 1)
     )
-    torch.testing.assert_close(ours[0], layer.output(torch.stack(rows)))
+    torch.testing.assert_close(ours, layer.output(torch.stack(rows)))
 
 
 def test_batched_ctc_decoding_equals_the_definition():

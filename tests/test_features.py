@@ -5,7 +5,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from legato.ops.augment import MaskSettings, spec_augment
-from legato.ops.dropout import dropout
+from legato.ops.dropout import Dropouts, dropout
 from legato.ops.features import Features, FeatureSettings
 
 
@@ -61,3 +61,12 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     dropped = dropout(torch.ones(999, 333), 0.1)
     assert (dropped == 0).float().mean().item() == pytest.approx(0.1, abs=0.003)
     assert dropped.mean().item() == pytest.approx(1, abs=0.003)
+
+
+def test_masks_drawn_together_are_independent():
+    torch.manual_seed(0)
+    ones = torch.ones(999, 111)
+    drop = Dropouts(0.2, ones, 999, (111, 111))
+    first, second = drop(ones), drop.add(torch.zeros(999, 111), ones, 0.5)
+    assert (first.mean().item(), second.mean().item()) == pytest.approx((1, 0.5), abs=0.005)
+    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.04, abs=0.003)

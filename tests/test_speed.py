@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from test_transducer_loss import problem
 from torch.testing import assert_close
 
 import legato
+from legato.ops.autocast import cast_together
 from legato.ops.convolution import halving, over_time
 from legato.ops.transducer import pruned_loss
 
@@ -134,3 +136,20 @@ def test_a_wide_convolution_by_taps_equals_a_plain_one():
     results = over_time(hidden, layer), layer(hidden.mT).mT
     found = ([x, *torch.autograd.grad(x.sin().sum(), [hidden, *layer.parameters()])] for x in results)
     assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_weights_cast_together_give_the_gradients_of_autocast():
+    block = torch.nn.Sequential(
+        torch.nn.Linear(5, 7), torch.nn.LayerNorm(7), torch.nn.Linear(7, 3, bias=False)
+    )
+    values, gradients = torch.randn(4, 5), []
+    for together in (False, True):
+        with (
+            torch.autocast("cpu", torch.bfloat16),
+            cast_together(block, values) if together else nullcontext(),
+        ):
+            assert block[0].weight.dtype == (torch.bfloat16 if together else torch.float32)
+            loss = block(values).float().square().sum()
+        gradients.append(torch.autograd.grad(loss, list(block.parameters())))
+    assert_close(*gradients, rtol=0, atol=0)
+    assert isinstance(block[0].weight, torch.nn.Parameter)

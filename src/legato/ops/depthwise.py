@@ -26,7 +26,7 @@ def _image(hidden: Tensor) -> Tensor:
 
 
 def _frames(image: Tensor) -> Tensor:
-    return image.permute(0, 2, 3, 1)[:, :, 0]
+    return image.permute(0, 2, 3, 1).squeeze(2)
 
 
 def _convolve(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -18,41 +18,41 @@ def choose(frames: Tensor, longest: int, dtype: torch.dtype, heads: int, size: i
     if GATE.opens(frames.device, dtype, heads, size):
         import_module("legato.ops.kernels.attention")
         return _fused, frames
-    return attend_by_distance, valid(frames, longest).to(dtype).log()[..., None]
+    return attend_by_distance, valid(frames, longest).to(dtype).log().repeat(heads, 1)[..., None]
 
 
 def _fused(projected: Tensor, biases: Tensor, table: Tensor, frames: Tensor) -> Tensor:
-    return torch.ops.legato.relative_attention(projected, biases, table, frames)[0]
+    return torch.ops.legato.relative_attention(projected, biases, table, frames)[0].flatten(0, 1)
 
 
 def attend_by_distance(projected: Tensor, biases: Tensor, table: Tensor, padding: Tensor) -> Tensor:
-    """(clips, T, 3, heads, size) queries, keys and values to (clips, T, width).
+    """(clips, T, 3, heads, size) queries, keys and values to (clips T, width).
 
     `biases` are (2, width), for content and for distance. `table` is (2 T, width), for the distances from
-    T - 1 down to -T. `padding` is (clips, T, 1): 0 for a real key, and minus infinity for the others.
+    T - 1 down to -T. `padding` is (heads clips, T, 1): 0 for a real key, minus infinity for others.
     """
     clips, frames, _, heads, size = projected.shape
     # Heads lead, so that all clips share one product with the distances.
-    query, key, value = projected.permute(2, 3, 0, 1, 4).contiguous()
-    for_content, for_distance = (query + biases.view(2, heads, 1, 1, size).to(query.dtype)) * size**-0.5
-    by_distance = torch.bmm(for_distance.flatten(1, 2), table.view(-1, heads, size).permute(1, 2, 0))
-    scores = (for_content @ key.mT).add_(_by_key(by_distance.unflatten(1, (clips, frames)))).add_(padding.mT)
-    mixed = scores.softmax(3, dtype=scores.dtype) @ value
-    return mixed.permute(1, 2, 0, 3).reshape(clips, frames, heads * size)
+    query, key, value = projected.permute(2, 3, 0, 1, 4).contiguous().view(3, -1, frames, size)
+    biased = (query.view(heads, -1, size) + biases.view(2, heads, 1, size).to(query.dtype)) * size**-0.5
+    for_content, for_distance = biased
+    by_key = _by_key(torch.bmm(for_distance, table.view(-1, heads, size).permute(1, 2, 0)), frames)
+    scores = torch.bmm(for_content.view(query.shape), key.mT).add_(by_key).add_(padding.mT)
+    mixed = torch.bmm(scores.softmax(2, dtype=scores.dtype), value)
+    return mixed.view(heads, -1, size).transpose(0, 1).reshape(clips * frames, heads * size)
 
 
-def _by_key(scores: Tensor) -> Tensor:
-    """Scores by (..., query, distance), viewed by (..., query, key)."""
-    frames = scores.shape[-2]
+def _by_key(scores: Tensor, frames: int) -> Tensor:
+    """Scores by (head, clip and query, distance), viewed by (head and clip, query, key)."""
     if torch.compiler.is_exporting():  # ONNX has no strides
-        position = torch.arange(frames, device=scores.device)
-        return scores.gather(-1, (position - position[:, None] + frames - 1).expand(*scores.shape[:-1], -1))
+        position, scores = torch.arange(frames, device=scores.device), scores.view(-1, frames, 2 * frames)
+        return scores.gather(2, (position - position[:, None] + frames - 1).expand(scores.shape[0], -1, -1))
+    square = 2 * frames * frames
     if torch.compiler.is_compiling():  # it fuses these slices, and would scatter the gradient of the strides
-        flat = scores.flatten(-2)[..., frames - 1 : 2 * frames * frames - 1]
-        return flat.unflatten(-1, (frames, 2 * frames - 1))[..., :frames]
-    return scores.as_strided(
-        (*scores.shape[:-1], frames), (*scores.stride()[:-2], 2 * frames - 1, 1), frames - 1
-    )
+        flat = scores.view(-1, square)[:, frames - 1 : square - 1]
+        return flat.unflatten(1, (frames, 2 * frames - 1))[..., :frames]
+    shape = scores.numel() // square, frames, frames
+    return scores.as_strided(shape, (square, 2 * frames - 1, 1), frames - 1)
 
 
 def sinusoids(frames: int, width: int, device: torch.device) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from legato.ops import hot, relative
+from legato.ops.autocast import cast_together
 from legato.ops.convolution import halving
 from legato.ops.depthwise import depthwise
-from legato.ops.dropout import add_dropped, dropout
+from legato.ops.dropout import Dropouts, dropout
 from legato.ops.norms import MaskedBatchNorm
 from legato.ops.padding import round_length, valid
 from legato.ops.relative import Attend
@@ -70,8 +71,8 @@ class FeedForward(nn.Module):
         self.expand = nn.Linear(width, width * expansion)
         self.contract = nn.Linear(width * expansion, width)
 
-    def forward(self, hidden: Tensor, rate: float) -> Tensor:
-        return self.contract(dropout(functional.silu(self.expand(self.norm(hidden))), rate))
+    def forward(self, hidden: Tensor, drop: Dropouts) -> Tensor:
+        return self.contract(drop(functional.silu(self.expand(self.norm(hidden)))))
 
 
 class RelativeAttention(nn.Module):
@@ -88,7 +89,8 @@ class RelativeAttention(nn.Module):
         self.output = nn.Linear(width, width)
 
     def forward(self, hidden: Tensor, distances: Tensor, attend: Attend, keys: Tensor) -> Tensor:
-        projected = self.project(self.norm(hidden)).unflatten(2, (3, self.heads, -1))
+        shape = -1, distances.shape[0] // 2, 3, self.heads, hidden.shape[1] // self.heads
+        projected = self.project(self.norm(hidden)).view(shape)
         biases = torch.stack([self.content_bias, self.distance_bias])
         return self.output(attend(projected, biases, self.distance(distances), keys))
 
@@ -105,16 +107,17 @@ class Convolution(nn.Module):
         self.output = nn.Linear(width, width)
 
     def forward(self, hidden: Tensor, real: Tensor) -> Tensor:
-        gated = functional.glu(self.expand(self.norm(hidden))) * real
+        gated = functional.glu(self.expand(self.norm(hidden))).view(*real.shape[:2], -1) * real
         mixed = depthwise(gated, self.depthwise.weight, self.depthwise.bias)
         mixed = mixed[:, 1 - self.depthwise.kernel_size[0] % 2 :]  # an even kernel gives one frame too many
         masked = isinstance(self.inner_norm, MaskedBatchNorm)
-        return self.output(
-            functional.silu(self.inner_norm(mixed, real) if masked else self.inner_norm(mixed))
-        )
+        normed = self.inner_norm(mixed, real) if masked else self.inner_norm(mixed)
+        return self.output(functional.silu(normed).flatten(0, 1))
 
 
 class Block(nn.Module):
+    """Its parts take all clips' frames as the rows of one matrix, which spares each product its views."""
+
     def __init__(self, settings: EncoderSettings) -> None:
         super().__init__()
         self.before = FeedForward(settings.width, settings.expansion)
@@ -127,10 +130,14 @@ class Block(nn.Module):
     def forward(
         self, hidden: Tensor, distances: Tensor, real: Tensor, attend: Attend, keys: Tensor, rate: float
     ) -> Tensor:
-        hidden = add_dropped(hidden, self.before(hidden, rate), rate, 0.5)
-        hidden = add_dropped(hidden, self.attention(hidden, distances, attend, keys), rate)
-        hidden = add_dropped(hidden, self.convolution(hidden, real), rate)
-        return self.norm(add_dropped(hidden, self.after(hidden, rate), rate, 0.5))
+        rows, (inner, width) = hidden.flatten(0, 1), self.before.expand.weight.shape
+        drop = Dropouts(rate, hidden, rows.shape[0], (inner, width, width, width, inner, width))
+        with cast_together(self, rows):
+            rows = drop.add(rows, self.before(rows, drop), 0.5)
+            rows = drop.add(rows, self.attention(rows, distances, attend, keys))
+            rows = drop.add(rows, self.convolution(rows, real))
+            rows = drop.add(rows, self.after(rows, drop), 0.5)
+        return self.norm(rows).view(hidden.shape)
 
 
 class Encoder(nn.Module):
