@@ -41,7 +41,7 @@ class Measured:
 
 
 def fastest_precision() -> str:
-    """A CPU without bf16 instructions emulates them, fifty times slower."""
+    """On many CPUs bf16 is the slower type, by up to fifty times."""
     return choose_precision("auto", torch.device("cpu"), parameters=10**7)
 
 

@@ -134,11 +134,17 @@ def test_precision_follows_the_gpu(monkeypatch, major, expected):
 
 
 @pytest.mark.parametrize(
-    ("has_bf16", "parameters", "expected"),
-    [(True, 10**7, "bf16"), (True, 10**5, "fp32"), (False, 10**7, "fp32")],
+    ("abilities", "parameters", "expected"),
+    [
+        (["avx512_bf16", "sse4a"], 10**7, "bf16"),
+        (["avx512_bf16", "sse4a"], 10**5, "fp32"),
+        (["avx512_bf16", "amx_bf16"], 10**7, "bf16"),
+        (["avx512_bf16"], 10**7, "fp32"),
+        (["sse4a"], 10**7, "fp32"),
+    ],
 )
-def test_precision_follows_the_cpu_and_the_models_size(monkeypatch, has_bf16, parameters, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+def test_precision_follows_the_cpu_and_the_models_size(monkeypatch, abilities, parameters, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(abilities, True))
     assert choose_precision("auto", torch.device("cpu"), parameters) == expected
 
 

@@ -32,8 +32,9 @@ def _fastest(device: torch.device, parameters: int) -> Name:
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     if parameters < SMALL_MODEL:
         return "fp32"
-    abilities = torch.cpu.get_capabilities()
-    return "bf16" if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else "fp32"
+    # Without AMX, Intel's bf16 products run at half the rate of fp32. Only AMD has SSE4a.
+    has = torch.cpu.get_capabilities().get
+    return "bf16" if has("amx_bf16") or (has("avx512_bf16") and has("sse4a")) else "fp32"
 
 
 def _is_recurrent(network: nn.Module | None) -> bool:
