@@ -72,14 +72,15 @@ def test_an_epoch_is_rounded_to_few_shapes_that_hold_their_clips():
 
 @pytest.mark.parametrize("head", ["ctc", "transducer"])
 def test_rounded_shapes_give_the_same_weights(store, tmp_path, head):
+    quiet = {"model.predictor.dropout": 0} if head == "transducer" else {}  # masks follow the shape
     for shapes in None, 2:
         legato.train(
             f"conformer-{head}-tiny",
             store,
             out=tmp_path / str(shapes),
-            settings=STEADY | {"speed.shapes": shapes},
+            settings=STEADY | quiet | {"speed.shapes": shapes},
         )
-    assert_close(weights(tmp_path / "None"), weights(tmp_path / "2"), rtol=1e-3, atol=1e-4)
+    assert_close(weights(tmp_path / "None"), weights(tmp_path / "2"), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")

@@ -133,14 +133,15 @@ class Plan:
 
         Without `fits` a rank gets one micro-batch, or none if the update has fewer clips than there are
         ranks. A clip that does not fit even alone gets a micro-batch to itself. With `shapes`, each
-        micro-batch is rounded up to one of them, unless none is near.
+        micro-batch is rounded up to one of them, if one holds it, and the rounded times are balanced.
         """
         if ranks < 1:
             raise LegatoError(f"An update needs at least one rank, not {ranks}.")
         clips, epoch = self.update(step), step // self.steps_per_epoch
         speeds = self._speed(clips, epoch)
         seconds, tokens = self.seconds[clips] / speeds, self.tokens[clips]
-        shares = split(seconds, tokens, ranks, time or typical_time, fits)
+        time = shapes.rounded_time if shapes else time or typical_time
+        shares = split(seconds, tokens, ranks, time, fits)
         # The shares go round. Ranks that meet only now and then would otherwise all wait for the same one.
         shares = shares[step % ranks :] + shares[: step % ranks]
         # All micro-batches are gathered at once and then sliced, since there may be hundreds.

@@ -11,7 +11,6 @@ from legato.batching.split import Fits, Time
 
 Shape = tuple[int, float, int]  # clips, seconds and tokens
 
-MOST_GROWTH = 1.5  # of a batch's time; beyond it, the batch keeps its own shape
 CUTS = 24  # tried along each axis
 
 
@@ -27,10 +26,14 @@ class Shapes:
 
     def cover(self, shape: Shape) -> Shape | None:
         """The cheapest that holds `shape`."""
-        for one in self.shapes:
-            if one[0] >= shape[0] and one[1] >= shape[1] and one[2] >= shape[2]:
-                return one if self._time(*one) <= MOST_GROWTH * self._time(*shape) else None
-        return None
+        clips, seconds, tokens = shape
+        return next((x for x in self.shapes if x[0] >= clips and x[1] >= seconds and x[2] >= tokens), None)
+
+    def rounded_time(self, clips: int, seconds: float, tokens: int) -> float:
+        """A batch's time once rounded. One that no shape holds counts as dearer than all, to be avoided."""
+        if cover := self.cover((clips, seconds, tokens)):
+            return self._time(*cover)
+        return self._time(clips, seconds, tokens) + (self._time(*self.shapes[-1]) if self.shapes else 0)
 
 
 def _cover(group: np.ndarray) -> Shape:
