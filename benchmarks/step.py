@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import legato
 from benchmarks.commands import run_legato
 from benchmarks.common import announce, corpus, in_fresh_process, print_table, scratch
-from benchmarks.training import Job, fastest_precision
+from benchmarks.training import Job
 from legato.trace.events import read_events
 from legato.training.update import Updater
 
@@ -53,14 +53,14 @@ def count_peer(job: Job) -> tuple[int, int]:
     return counter.all, counter.working
 
 
-def operators(folder: Path) -> None:
-    job = Job("ctc", corpus("librispeech/train"), folder / "count", fastest_precision(), 28, 0, 0)
+def operators(folder: Path, precision: str) -> None:
+    job = Job("ctc", corpus("librispeech/train"), folder / precision, precision, 28, 0, 0)
     ours, theirs = (in_fresh_process(side, job) for side in (count_legato, count_peer))
     names = "all", "without views"
     rows = [
         [name, f"{a:,}", f"{b:,}", f"{a / b:.0%}"] for name, a, b in zip(names, ours, theirs, strict=True)
     ]
-    print_table(["Operators in an update of Conformer-S", "Legato", "NeMo", "Share"], rows)
+    print_table([f"Operators in an update of Conformer-S, {precision}", "Legato", "NeMo", "Share"], rows)
 
 
 def start(folder: Path) -> None:
@@ -92,7 +92,8 @@ def start(folder: Path) -> None:
 def main() -> None:
     announce("Around the step", "torch", "nemo_toolkit")
     with scratch() as folder:
-        operators(folder)
+        for precision in "bf16", "fp32":
+            operators(folder, precision)
         start(folder)
 
 
