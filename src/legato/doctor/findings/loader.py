@@ -18,6 +18,9 @@ CACHE = (
     "Do that work once and store the result, or do it for the whole batch on the GPU. "
     "`legato pack` decodes and resamples a corpus once."
 )
+UNTHROTTLE = (
+    "If that line sleeps or waits for a queue, let it run further ahead. If it reads, the disk is slow."
+)
 CLOSER = (
     "Copy the corpus to a local disk, or pack it into a few large files with `legato pack`. "
     "Blocked workers use no CPU, so more of them than cores also helps."
@@ -129,7 +132,7 @@ def _of_the_loop(run: Run, rank: Rank) -> Iterator[Finding]:
         if idle > seconds / 2 and helped
         else "Move it into a DataLoader with workers, so that it overlaps with training. "
     )
-    kind, fix = ("storage", CLOSER) if blocked else ("loader-cpu", CACHE)
+    kind, fix = ("storage", f"{UNTHROTTLE} {CLOSER}") if blocked else ("loader-cpu", CACHE)
     yield Finding(kind, evidence, ahead + fix, rank.number, culprit=at(places), saved=seconds, routine=True)
 
 
