@@ -62,7 +62,11 @@ def test_relative_attention_equals_its_formula():
         scores = ((query[i] + u) * key + (query[i] + v) * distance).sum(2) / size**0.5
         rows.append((scores.softmax(0)[..., None] * value).sum(0).flatten())
     ours = layer(
-        hidden[0], sinusoids(frames, width, hidden.device), attend_by_distance, torch.zeros(2, frames, 1)
+        hidden[0],
+        hidden.shape[:2],
+        sinusoids(frames, width, hidden.device),
+        attend_by_distance,
+        torch.zeros(2, frames, 1),
     )
     torch.testing.assert_close(ours, layer.output(torch.stack(rows)))
 

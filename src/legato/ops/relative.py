@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,26 +34,43 @@ def attend_by_distance(projected: Tensor, biases: Tensor, table: Tensor, padding
     """
     clips, frames, _, heads, size = projected.shape
     # Heads lead, so that all clips share one product with the distances.
-    query, key, value = projected.permute(2, 3, 0, 1, 4).contiguous().view(3, -1, frames, size)
-    biased = (query.view(heads, -1, size) + biases.view(2, heads, 1, size).to(query.dtype)) * size**-0.5
+    # No size is left to be inferred: the compiler would divide for it in its innermost loops.
+    by_head, by_clip = (heads, clips * frames, size), (heads * clips, frames, size)
+    query, key, value = projected.permute(2, 3, 0, 1, 4).contiguous().view(3, *by_clip)
+    biased = (query.view(by_head) + biases.view(2, heads, 1, size).to(query.dtype)) * size**-0.5
     for_content, for_distance = biased
-    by_key = _by_key(torch.bmm(for_distance, table.view(-1, heads, size).permute(1, 2, 0)), frames)
-    scores = torch.bmm(for_content.view(query.shape), key.mT).add_(by_key).add_(padding.mT)
+    by_distance = torch.bmm(for_distance, table.view(2 * frames, heads, size).permute(1, 2, 0))
+    by_key = _by_key(by_distance, heads * clips, frames)
+    scores = torch.bmm(for_content.view(by_clip), key.mT).add_(by_key).add_(padding.mT)
     mixed = torch.bmm(scores.softmax(2, dtype=scores.dtype), value)
-    return mixed.view(heads, -1, size).transpose(0, 1).reshape(clips * frames, heads * size)
+    return mixed.view(by_head).transpose(0, 1).reshape(clips * frames, heads * size)
 
 
-def _by_key(scores: Tensor, frames: int) -> Tensor:
+def _by_key(scores: Tensor, count: int, frames: int) -> Tensor:
     """Scores by (head, clip and query, distance), viewed by (head and clip, query, key)."""
     if torch.compiler.is_exporting():  # ONNX has no strides
-        position, scores = torch.arange(frames, device=scores.device), scores.view(-1, frames, 2 * frames)
-        return scores.gather(2, (position - position[:, None] + frames - 1).expand(scores.shape[0], -1, -1))
-    square = 2 * frames * frames
-    if torch.compiler.is_compiling():  # it fuses these slices, and would scatter the gradient of the strides
-        flat = scores.view(-1, square)[:, frames - 1 : square - 1]
-        return flat.unflatten(1, (frames, 2 * frames - 1))[..., :frames]
-    shape = scores.numel() // square, frames, frames
-    return scores.as_strided(shape, (square, 2 * frames - 1, 1), frames - 1)
+        position, scores = torch.arange(frames, device=scores.device), scores.view(count, frames, 2 * frames)
+        return scores.gather(2, (position - position[:, None] + frames - 1).expand(count, -1, -1))
+    return (_Skew.apply if torch.compiler.is_compiling() else _skewed)(scores, count, frames)
+
+
+def _skewed(scores: Tensor, count: int, frames: int) -> Tensor:
+    return scores.as_strided((count, frames, frames), (2 * frames * frames, 2 * frames - 1, 1), frames - 1)
+
+
+class _Skew(torch.autograd.Function):
+    """The compiler cannot know that these strides never overlap, and would scatter their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, count: int, frames: int) -> Tensor:
+        ctx.shape = scores.shape
+        return _skewed(scores, count, frames).clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        spread = gradient.new_zeros(ctx.shape)
+        _skewed(spread, gradient.shape[0], gradient.shape[1]).copy_(gradient)
+        return spread, None, None
 
 
 def sinusoids(frames: int, width: int, device: torch.device) -> Tensor:

@@ -88,9 +88,10 @@ class RelativeAttention(nn.Module):
         self.distance_bias = nn.Parameter(torch.zeros(width))
         self.output = nn.Linear(width, width)
 
-    def forward(self, hidden: Tensor, distances: Tensor, attend: Attend, keys: Tensor) -> Tensor:
-        shape = -1, distances.shape[0] // 2, 3, self.heads, hidden.shape[1] // self.heads
-        projected = self.project(self.norm(hidden)).view(shape)
+    def forward(
+        self, hidden: Tensor, shape: torch.Size, distances: Tensor, attend: Attend, keys: Tensor
+    ) -> Tensor:
+        projected = self.project(self.norm(hidden)).view(*shape, 3, self.heads, -1)
         biases = torch.stack([self.content_bias, self.distance_bias])
         return self.output(attend(projected, biases, self.distance(distances), keys))
 
@@ -106,8 +107,8 @@ class Convolution(nn.Module):
         self.inner_norm = nn.LayerNorm(width) if norm == "layer" else MaskedBatchNorm(width)
         self.output = nn.Linear(width, width)
 
-    def forward(self, hidden: Tensor, real: Tensor) -> Tensor:
-        gated = functional.glu(self.expand(self.norm(hidden))).view(*real.shape[:2], -1) * real
+    def forward(self, hidden: Tensor, shape: torch.Size, real: Tensor) -> Tensor:
+        gated = functional.glu(self.expand(self.norm(hidden))).view(*shape, -1) * real
         mixed = depthwise(gated, self.depthwise.weight, self.depthwise.bias)
         mixed = mixed[:, 1 - self.depthwise.kernel_size[0] % 2 :]  # an even kernel gives one frame too many
         masked = isinstance(self.inner_norm, MaskedBatchNorm)
@@ -134,8 +135,8 @@ class Block(nn.Module):
         drop = Dropouts(rate, hidden, rows.shape[0], (inner, width, width, width, inner, width))
         with cast_together(self, rows):
             rows = drop.add(rows, self.before(rows, drop), 0.5)
-            rows = drop.add(rows, self.attention(rows, distances, attend, keys))
-            rows = drop.add(rows, self.convolution(rows, real))
+            rows = drop.add(rows, self.attention(rows, hidden.shape[:2], distances, attend, keys))
+            rows = drop.add(rows, self.convolution(rows, hidden.shape[:2], real))
             rows = drop.add(rows, self.after(rows, drop), 0.5)
         return self.norm(rows).view(hidden.shape)
 
