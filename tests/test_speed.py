@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -97,6 +98,20 @@ def test_a_compiled_run_accumulates_resumes_on_two_ranks_and_gives_the_same_weig
         )
     assert "torch.compile failed" not in capfd.readouterr().err
     assert_close(weights(tmp_path / "eager"), weights(tmp_path / "compiled"), rtol=1e-3, atol=1e-4)
+
+
+def test_a_run_stops_compiling_if_that_slows_it(store, tmp_path, monkeypatch, logged):
+    calls = []
+
+    def slow(_, function, *arguments):
+        calls.append(function)
+        time.sleep(0.3)
+        return function(*arguments)
+
+    monkeypatch.setattr("legato.training.loop.COMPILING_REPAYS", 0)
+    monkeypatch.setattr("legato.training.compiling.Compiler.__call__", slow)
+    legato.train("conformer-ctc-tiny", store, out=tmp_path, settings=STEADY | {"train.steps": 45})
+    assert len(calls) == 20 and logged.text.count("goes on uncompiled") == 1
 
 
 def test_a_missing_compiler_gives_one_warning_and_the_run_goes_on(store, tmp_path, monkeypatch):

@@ -19,7 +19,8 @@ from legato.task import Batch
 from legato.training.compiling import Compiler, keep_compiled_kernels
 from legato.training.graphs import CaptureError, Segment
 
-COMPILING_REPAYS = 1200.0  # seconds of training left; compiling takes a minute or two, and saves a fifth
+COMPILING_REPAYS = 1200.0  # seconds of training left; compiling takes a minute or two
+COMPILING_HARMS = 1.15  # times a plain step; less may be noise
 USUAL_SHAPES = 64
 
 
@@ -48,6 +49,10 @@ class Accelerator:
     def start_compiling(self) -> None:
         keep_compiled_kernels()
         self.compiler = Compiler()
+        self.forget_graphs()
+
+    def stop_compiling(self) -> None:
+        self.compiler = None
         self.forget_graphs()
 
     def forget_graphs(self) -> None:

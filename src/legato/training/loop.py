@@ -19,7 +19,7 @@ from legato.progress import amount, log, plural
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
 from legato.training import health
-from legato.training.acceleration import COMPILING_REPAYS, quiet_collector
+from legato.training.acceleration import COMPILING_HARMS, COMPILING_REPAYS, quiet_collector
 from legato.training.average import TRAINED
 from legato.training.calling import Calls
 from legato.training.checkpoints import Checkpoints
@@ -79,6 +79,7 @@ class Loop:
     _fetch: dict[str, float] = field(default_factory=dict)  # the latest wait for data
     _saved: int = 0
     _ends: deque[float] = field(default_factory=lambda: deque(maxlen=FIRST_CHECK // 2))  # of the latest steps
+    _plain_pace: float | None = None  # seconds for a step, before the run chose to compile
     _failure: LegatoError | None = None  # why they stop, if not for a signal
 
     def run(self) -> None:
@@ -145,6 +146,8 @@ class Loop:
         save = step % self.every.checkpoint == 0 or step == last
         if validate or save or self._stopping or step in (self._first_check, self._blanks_end):
             self._pause(update, validate, save)
+        if self._plain_pace and step == self._first_check + FIRST_CHECK:
+            self._review_compiling()
         self.checkpoints.check()
         self._ends.append(time.perf_counter())
         facts: dict[str, Any] = {"audio": update.audio, "padded": update.padded, "fetch": self._fetch}
@@ -213,16 +216,26 @@ class Loop:
         if step == self._blanks_end:
             health.warn_of_blanks(task, update, self.world, step)
 
-    def _consider_compiling(self) -> None:
-        """The quickest step tells the pace: the others may have built kernels or graphs."""
+    def _pace(self) -> float:
+        """The leader's quickest step of late: the others may have built kernels or graphs."""
         pace = min((later - earlier for earlier, later in pairwise(self._ends)), default=0.0)
-        left = self.world.gather(pace * (self.steps.stop - self.history.step))[0]
+        return self.world.gather(pace)[0]
+
+    def _consider_compiling(self) -> None:
+        left = (pace := self._pace()) * (self.steps.stop - self.history.step)
         if self.may_compile and not self.history.compiled and left > COMPILING_REPAYS:
             log.info(
                 f"Compiling, which {amount(left)} of training will repay. speed.compile=false spares it."
             )
-            self.history.compiled = True
+            self.history.compiled, self._plain_pace = True, pace
             self.updater.accelerator.start_compiling()
+
+    def _review_compiling(self) -> None:
+        assert self._plain_pace
+        if (growth := self._pace() / self._plain_pace) > COMPILING_HARMS:
+            log.warning(f"Compiled steps take {growth:.1f} times as long, so the run goes on uncompiled.")
+            self.history.compiled = False
+            self.updater.accelerator.stop_compiling()
 
     def _advise(self, micro_batches: int) -> None:
         """Say what would pay, from the link's speed and this rank's steps so far."""
