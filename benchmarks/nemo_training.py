@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from benchmarks.common import memory_mb
 from benchmarks.lhotse_data import read_cuts
-from benchmarks.training import Job, Measured
+from benchmarks.training import Job, Measured, steady
 
 RATE, WIDTH, JOINT = 16_000, 144, 320
 
@@ -103,14 +103,13 @@ def train(job: Job) -> Measured:
     import nemo.collections.asr  # noqa: F401 (so that its memory counts as imports)
 
     imports, (model, source, update) = memory_mb("VmRSS"), set_up(job)
-    audio = seconds = waiting = 0.0
-    for step in range(job.warm_up + job.steps):
+    steps = []
+    for _ in range(job.warm_up + job.steps):
         started = time.perf_counter()
         batch = next(source)
         loaded = time.perf_counter()
         update(batch)
-        if step >= job.warm_up:
-            audio += int(batch[1].sum()) / RATE
-            seconds, waiting = seconds + time.perf_counter() - started, waiting + loaded - started
+        steps.append((int(batch[1].sum()) / RATE, time.perf_counter() - started, loaded - started))
+    speed, waiting = steady(steps[job.warm_up :], job.compiled)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    return Measured(audio / seconds, memory_mb(), imports, waiting / seconds, parameters)
+    return Measured(speed, memory_mb(), imports, waiting, parameters)

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import math
 import statistics
 import timeit
 from dataclasses import dataclass, replace
@@ -45,6 +46,16 @@ def fastest_precision() -> str:
     return choose_precision("auto", torch.device("cpu"), parameters=10**7)
 
 
+def steady(steps: list[tuple[float, float, float]], compiled: bool) -> tuple[float, float]:
+    """Speed and the share of waiting, from each step's audio, seconds and wait.
+
+    A late shape may need another compilation, which a long run would not notice. Such steps are left out.
+    """
+    limit = 3 * statistics.median(seconds for _, seconds, _ in steps) if compiled else math.inf
+    audio, seconds, waiting = map(sum, zip(*(step for step in steps if step[1] < limit), strict=True))
+    return audio / seconds, waiting / seconds
+
+
 def time_recipe(
     recipe: str, source: Path, run: Path, warm_up: int, steps: int, settings: dict, init: Path | None = None
 ) -> Measured:
@@ -60,10 +71,12 @@ def time_recipe(
     summary = train(recipe, source, out=run, settings=settings, ranks=1, init=init)
     events = read_events(run / "trace" / "rank-0.jsonl")
     timed = [event for event in events if event["kind"] == "step"][warm_up:-1]
-    spans = [span for step in timed for span in step["spans"]]
-    seconds, waiting = sum(s[1] for s in spans), sum(s[1] for s in spans if s[0] == Cause.DATA)
-    speed = sum(step["audio"] for step in timed) / seconds
-    return Measured(speed, peaks[-1], imports, waiting / seconds, summary["parameters"])
+    steps_timed = [
+        (x["audio"], sum(s[1] for s in x["spans"]), sum(s[1] for s in x["spans"] if s[0] == Cause.DATA))
+        for x in timed
+    ]
+    speed, waiting = steady(steps_timed, settings["speed.compile"])
+    return Measured(speed, peaks[-1], imports, waiting, summary["parameters"])
 
 
 def train_legato(job: Job) -> Measured:
