@@ -17,7 +17,7 @@ dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
 device = f"cuda:{dist.get_node_local_rank()}" if torch.cuda.is_available() else "cpu"
 task = Denoiser().to(device)
 model, optimizer = torch.nn.parallel.DistributedDataParallel(task), torch.optim.Adam(task.parameters())
-feed = legato.Feed(store, legato.Plan(store.seconds, batch_seconds=10), steps=range(steps), device=device)
+feed = legato.Feed(store, legato.Plan(store.seconds, batch_seconds=60), steps=range(steps), device=device)
 
 parts = {"task": task, "optimizer": optimizer, "feed": feed}
 if (saved := out / "state.pt").exists():

@@ -23,7 +23,7 @@ class Module(lightning.LightningModule):
 
     def train_dataloader(self):
         """One long epoch for Lightning: the plan shuffles each of its own epochs anew."""
-        plan = legato.Plan(store.seconds, batch_seconds=10)
+        plan = legato.Plan(store.seconds, batch_seconds=60)
         return legato.Feed(store, plan, steps=range(100 * plan.steps_per_epoch), device=self.device)
 
     def training_step(self, batch):

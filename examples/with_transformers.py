@@ -3,6 +3,7 @@
 torchrun --nproc-per-node 2 examples/with_transformers.py train.store runs/trainer 200
 """
 
+import gc
 import sys
 from pathlib import Path
 
@@ -23,7 +24,7 @@ class Batches:
 
     def __iter__(self):
         plan, left = (
-            legato.Plan(store.seconds, batch_seconds=10),
+            legato.Plan(store.seconds, batch_seconds=60),
             range(self.trainer.state.global_step, steps),
         )
         return (
@@ -46,3 +47,6 @@ arguments = transformers.TrainingArguments(
     str(out), max_steps=steps, ignore_data_skip=True, use_cpu=not torch.cuda.is_available(), disable_tqdm=True
 )
 Trainer(Denoiser(), arguments).train(resume_from_checkpoint=any(out.glob("checkpoint-*")))
+if torch.distributed.is_initialized():
+    gc.collect()  # the Trainer holds the group, whose threads can abort Python if they outlive the script
+    torch.distributed.destroy_process_group()

@@ -62,7 +62,7 @@ def test_a_foreign_loop_on_two_ranks_sees_each_clip_once_across_a_restart(store,
         assert done.returncode == 0, done.stderr[-3000:]
         for step, clips in re.findall(r"step (\d+) has clips (\[.*?\])", done.stdout):
             seen.setdefault(int(step), []).extend(json.loads(clips))
-    plan = legato.Plan(store.seconds, batch_seconds=10)
+    plan = legato.Plan(store.seconds, batch_seconds=60)
     assert {step: sorted(clips) for step, clips in seen.items()} == {
         n: sorted(plan.update(n)) for n in range(8)
     }
