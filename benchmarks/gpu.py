@@ -12,7 +12,7 @@ import torch
 from benchmarks import gpu_families, joint
 from benchmarks.common import announce, print_table, scratch
 from benchmarks.gpu_families import CASES, Case
-from legato.distributed.devices import device_for, device_name, let_segments_grow
+from legato.distributed.devices import device_for, device_name
 from legato.ops import ctc, lattice, relative, transducer
 from legato.ops.gate import TOLERANCE
 
@@ -59,7 +59,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     chosen, device = parser.parse_args().only, device_for()
     gpu = device.type == "cuda"
-    let_segments_grow(device)
     announce(
         f"On {device_name(device)}" + ("" if gpu else ", at a small size: these figures mean nothing"),
         "torch",

@@ -43,7 +43,7 @@ def run_on_both(words: list[str], together: bool = True) -> None:
     cores, ranks = sorted(os.sched_getaffinity(0)), []
     for rank, name in enumerate(NAMES):
         place = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
-        place |= {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": 29_500, "GLOO_SOCKET_IFNAME": "wire"}
+        place |= {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": 29_500}
         command = [
             "ip",
             "netns",
@@ -55,6 +55,8 @@ def run_on_both(words: list[str], together: bool = True) -> None:
             sys.executable,
             *(word.replace("{rank}", str(rank)) for word in words),
         ]
+        if "benchmarks.ddp_peer" in words:  # Legato finds the interface itself
+            place["GLOO_SOCKET_IFNAME"] = "wire"
         environment = os.environ | {key: str(value) for key, value in place.items() if together}
         ranks.append(subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL))
     statuses = [rank.wait() for rank in ranks]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from legato.ops import ctc, lattice
 from legato.ops.gate import Gate
 
 GPU = torch.device("cuda", 0)
@@ -54,3 +55,36 @@ def test_a_kernel_is_checked_once_and_gives_way_with_one_warning(logged, kernel,
     assert calls.count(True) == 1 and Gate.forced is None
     assert logged.text.count("The kernel for sums is not used") == (warning is not None)
     assert warning is None or warning in logged.text
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+@pytest.mark.parametrize(("seconds", "warning"), [(0.5, None), (1.05, None), (3, "takes 3.0 times as long")])
+def test_a_kernel_that_is_slower_than_its_reference_gives_way(logged, monkeypatch, seconds, warning):
+    pytest.importorskip("triton")
+    builds = [100]  # the kernel's first call is slow, and must not count
+
+    def workload(*_):
+        return lambda: seconds + (builds.pop() if builds else 0) if Gate.forced else 1
+
+    monkeypatch.setattr("legato.ops.gate.seconds_for", lambda work, _: work())
+    assert Gate("sums", lambda *_: [torch.ones(3)], workload).opens(GPU, torch.float32) == (warning is None)
+    assert warning in logged.text if warning else not logged.text
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_a_wrong_kernel_is_not_laid_on_one_that_calls_it():
+    pytest.importorskip("triton")
+    inner = gate(lambda: torch.zeros(3), [])
+    outer = Gate("outer", lambda *_: [torch.ones(3) * (1 - inner.opens(GPU, torch.float32))])
+    assert outer.opens(GPU, torch.float32) and not inner.opens(GPU, torch.float32)
+
+
+def test_each_width_of_a_recursion_passes_its_own_gate(monkeypatch):
+    asked = []
+    for module in ctc, lattice:
+        monkeypatch.setattr(module.GATE, "opens", lambda _device, _dtype, lanes: asked.append(lanes))
+    for labels in 127, 128, 1200, 5000:
+        lengths = torch.tensor([2]), torch.tensor([1])
+        ctc.ctc_loss(torch.zeros(1, 2, 3), torch.ones(1, labels), *lengths, 0)
+        lattice.lattice_of(torch.zeros(1, labels + 1, 2, 2), *lengths)
+    assert asked == [128, 128, 256, 256, 2048, 2048]  # and beyond the widest, the reference serves

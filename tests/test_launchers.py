@@ -6,11 +6,14 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from synthetic import SMALL
 
 from legato import LegatoError, cluster
+from legato.distributed import devices, network
 from legato.recipes.files import flatten
 
 WORDS = [f"{key}={value}" for key, value in flatten(SMALL)]
@@ -112,3 +115,60 @@ def test_mpirun_on_several_machines_needs_an_address(monkeypatch):
     monkeypatch.setattr(os, "environ", variables("mpirun", 0) | {"OMPI_COMM_WORLD_SIZE": "4"})
     with pytest.raises(LegatoError, match="-x MASTER_ADDR"):
         cluster.address(cluster.place())
+
+
+@pytest.mark.parametrize(
+    ("more", "local_rank", "local_ranks"),
+    [
+        ({"LOCAL_RANK": "1", "SLURM_STEP_TASKS_PER_NODE": "8(x2)", "SLURM_NODEID": "1"}, 1, 8),
+        ({"SLURM_LOCALID": "1", "SLURM_TASKS_PER_NODE": "8(x2)"}, 1, 8),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 1, 8),
+        ({"LOCAL_RANK": "1"}, 1, None),
+        ({"LOCAL_RANK": "1", "SLURM_LOCALID": "0", "SLURM_TASKS_PER_NODE": "1(x2)"}, 1, None),
+    ],
+)
+def test_two_machines_of_eight_need_no_local_world_size(monkeypatch, more, local_rank, local_ranks):
+    monkeypatch.setattr(os, "environ", {"RANK": "9", "WORLD_SIZE": "16"} | more)
+    monkeypatch.setattr(devices, "visible_gpus", lambda: 8)
+    monkeypatch.setattr("torch.cuda.set_device", lambda _: None)
+    where = cluster.place()
+    assert (where.local_rank, where.local_ranks) == (local_rank, local_ranks)
+    assert devices.device_for(where.local_rank, where.local_ranks).index == 1
+
+
+def test_a_rank_without_a_gpu_of_its_number_is_told_of_local_rank(monkeypatch):
+    monkeypatch.setattr(devices, "visible_gpus", lambda: 8)
+    with pytest.raises(LegatoError, match=r"GPU 9, .* 8 GPUs\. Set LOCAL_RANK"):
+        devices.device_for(9, None)
+
+
+@pytest.mark.parametrize(
+    ("rank", "addresses", "given", "expected"),
+    [
+        (0, ["127.0.0.1", "10.0.0.2"], None, "fast"),  # its own name resolves to loopback
+        (1, ["127.0.0.1", "10.0.0.2"], None, "fast"),
+        (1, ["10.0.0.1", "10.0.0.2"], "mine", "mine"),
+        (1, ["127.0.0.1", "127.0.0.1"], None, None),
+    ],
+)
+def test_gloo_gets_the_interface_that_leads_to_the_other_machines(
+    monkeypatch, rank, addresses, given, expected
+):
+    own = f"10.0.0.{rank + 1}"
+    interfaces = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "fast": own}
+    entries = {name: [SimpleNamespace(address=address)] for name, address in interfaces.items()}
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: entries)
+    monkeypatch.setattr(
+        network, "_own_address_towards", lambda host: addresses[rank] if host == "first" else own
+    )
+    monkeypatch.setattr(os, "environ", {network.VARIABLE: given} if given else {})
+    store = torch.distributed.HashStore()
+    store.set(f"legato/address-{1 - rank}", addresses[1 - rank])
+    network.choose_gloo_interface(store, "first", rank, 2)
+    assert os.environ.get(network.VARIABLE) == expected
+
+
+def test_a_failure_of_gloo_names_its_variable(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    for _, errors, status in run_ranks("srun", [train(store.path, tmp_path)] * 2):
+        assert ("Set GLOO_SOCKET_IFNAME" in errors, "Traceback" in errors, status) == (True, False, 2)

@@ -243,3 +243,26 @@ def test_the_real_checkpoints_have_their_size_and_hear_real_speech(corpora, kind
         words = model.words(clip)
     assert len({word.text.lower().strip(".,") for word in words} & {*said}) > 0.7 * len({*said})
     assert [word.start for word in words] == sorted(word.start for word in words) and words[-1].start > 0.5
+
+
+@pytest.mark.parametrize("clips", [1, 2])
+@pytest.mark.parametrize("times", [False, True])
+def test_whisper_decodes_once_though_it_emits_two_timestamps_in_a_row(sources, clips, times):
+    task = opened("whisper", sources["whisper"]).eval()
+    first_time = task.network.generation_config.no_timestamps_token_id + 1
+    task.network.resize_token_embeddings(first_time + 50, mean_resizing=False)
+    *_, a, b, end = task.tokenizer.encode("ab")
+    script = [a, b, first_time + 20, first_time + 20, end]
+    calls = []
+
+    def speak(_layer, _inputs, logits):
+        calls.append(script[len(calls) % len(script)])
+        return torch.full_like(logits, -1e4).index_fill(2, torch.tensor(calls[-1]), 0)
+
+    with task.network.proj_out.register_forward_hook(speak), torch.no_grad():
+        heard = task.decoder(legato.Search(), times)(
+            *task.listen(torch.zeros(clips, RATE), torch.tensor([RATE] * clips))
+        )
+    assert calls == script
+    assert [one.text for one in heard] == ["ab"] * clips
+    assert not times or [word.text for word in heard[0].words] == ["ab"]

@@ -15,15 +15,14 @@ class Place:
     rank: int = 0
     ranks: int = 1
     local_rank: int = 0  # on this machine
-    local_ranks: int = 1
+    local_ranks: int | None = 1  # None if the launcher does not say
     launcher: str | None = None
 
 
 def place() -> Place:
     """torchrun comes first, since it may itself run under either of the others."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        rank, ranks = _number("RANK"), _number("WORLD_SIZE")
-        return Place(rank, ranks, _number("LOCAL_RANK", rank), _number("LOCAL_WORLD_SIZE", ranks), "torchrun")
+        return _from_torch_variables()
     if (ranks := _number("OMPI_COMM_WORLD_SIZE", 1)) > 1:
         rank, local, locals_ = (
             _number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "LOCAL_RANK", "LOCAL_SIZE")
@@ -33,10 +32,20 @@ def place() -> Place:
     in_step = "SLURM_STEP_NUM_TASKS" in os.environ or os.environ.get("ENVIRONMENT") != "BATCH"
     ranks = _number("SLURM_STEP_NUM_TASKS", _number("SLURM_NTASKS", 1))
     if in_step and "SLURM_PROCID" in os.environ and ranks > 1 and not _in_slurms_shell():
-        return Place(
-            _number("SLURM_PROCID"), ranks, _number("SLURM_LOCALID"), _slurm_tasks_here() or ranks, "srun"
-        )
+        here = _slurm_tasks_here() or None
+        return Place(_number("SLURM_PROCID"), ranks, _number("SLURM_LOCALID"), here, "srun")
     return Place()
+
+
+def _from_torch_variables() -> Place:
+    """torchrun sets all four. A container's hook or a job script may copy only some from Slurm's."""
+    rank = _number("RANK")
+    outer_rank = _number("SLURM_LOCALID", _number("OMPI_COMM_WORLD_LOCAL_RANK", rank))
+    outer_ranks = _number("OMPI_COMM_WORLD_LOCAL_SIZE") or _slurm_tasks_here()
+    local_rank = _number("LOCAL_RANK", outer_rank)
+    local_ranks = _number("LOCAL_WORLD_SIZE", outer_ranks)
+    known = local_ranks > local_rank  # one task of Slurm's may have started several ranks
+    return Place(rank, _number("WORLD_SIZE"), local_rank, local_ranks if known else None, "torchrun")
 
 
 def _in_slurms_shell() -> bool:
@@ -45,17 +54,24 @@ def _in_slurms_shell() -> bool:
 
 
 def address(where: Place) -> str:
-    """Where the ranks meet: MASTER_ADDR and MASTER_PORT if they are set, or else the job's first machine."""
-    if where.launcher == "torchrun":
+    """Where the ranks meet, as `torch.distributed` spells it."""
+    if where.launcher == "torchrun" and os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
         return "env://"
-    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
-    alone = "127.0.0.1" if where.local_ranks == where.ranks else None
-    if not (host := os.environ.get("MASTER_ADDR") or (first_host(nodes) if nodes else alone)):
-        raise LegatoError(
-            "The ranks do not know where to meet. Name rank 0's machine: mpirun -x MASTER_ADDR=HOST."
-        )
     job = _number("SLURM_JOB_ID")  # two jobs on one machine must not share a port
-    return f"tcp://{host}:{_number('MASTER_PORT', 20_000 + job % 9000 if job else DEFAULT_PORT)}"
+    port = _number("MASTER_PORT", 20_000 + job % 9000 if job else DEFAULT_PORT)
+    return f"tcp://{meeting_host(where)}:{port}"
+
+
+def meeting_host(where: Place) -> str:
+    """MASTER_ADDR if it is set, or else the job's first machine."""
+    if host := os.environ.get("MASTER_ADDR"):
+        return host
+    if nodes := os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST"):
+        return first_host(nodes)
+    if where.local_ranks == where.ranks:
+        return "127.0.0.1"
+    remedy = "mpirun -x MASTER_ADDR=HOST" if where.launcher == "mpirun" else "set MASTER_ADDR"
+    raise LegatoError(f"The ranks do not know where to meet. Name rank 0's machine: {remedy}.")
 
 
 def first_host(nodes: str) -> str:

@@ -12,6 +12,12 @@ class RankFailed(RuntimeError):
     """A bug on one of several ranks. The message ends with that rank's traceback."""
 
 
+def first_line(error: BaseException) -> str:
+    """An error's class and the first line of its message. PyTorch's other lines are for its developers."""
+    message = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {message}"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or all of them if none is near."""
     choices = sorted(known)

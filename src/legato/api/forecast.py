@@ -1,24 +1,25 @@
 """`legato plan`: how long a run will take on ranks that have not been rented yet."""
 
 import tempfile
+from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import torch
 
 from legato.api import budget
 from legato.api.building import sample_rate_of, untrained
 from legato.api.screening import check
 from legato.api.setup import make_plan
-from legato.batching.feed import Feed, trimmed
+from legato.batching.feed import Feed, Update, trimmed
 from legato.batching.plan import MicroBatch, Plan
 from legato.distributed.devices import cuda_clock, device_for, share_of_cores
 from legato.distributed.link import Step
 from legato.distributed.world import World
 from legato.errors import LegatoError
-from legato.machine import keep_freed_memory
 from legato.progress import Bar
 from legato.recipes.schema import Recipe
 from legato.store.mix import Mix
@@ -26,6 +27,7 @@ from legato.store.packing import Source, open_source
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
 from legato.training.precision import Name, Precision
+from legato.training.tuning import tuned_for_training
 from legato.training.update import Updater
 
 WARM_UP, TIMED, TIMED_SECONDS = 3, 24, 10.0  # updates of the short run, unless its time is up sooner
@@ -75,16 +77,18 @@ class _Speed:
 
 
 def forecast(recipe: Recipe, sources: list[Source], cluster: Cluster, given: Given) -> dict[str, Any]:
-    keep_freed_memory()
-    with share_of_cores(cluster.ranks // cluster.machines):
-        return _Forecast(recipe, sources, cluster, given).result()
+    device = device_for()
+    with tuned_for_training(World(device)), share_of_cores(cluster.ranks // cluster.machines):
+        return _Forecast(recipe, sources, cluster, given, device).result()
 
 
 class _Forecast:
-    def __init__(self, recipe: Recipe, sources: list[Source], cluster: Cluster, given: Given) -> None:
+    def __init__(
+        self, recipe: Recipe, sources: list[Source], cluster: Cluster, given: Given, device: torch.device
+    ) -> None:
         rate, self._recipe, self._cluster = sample_rate_of(recipe), recipe, cluster
         self._clips = Mix([open_source(source, rate) for source in sources])
-        self._device = device_for()
+        self._device = device
         self._task = untrained(recipe, self._clips).to(self._device)
         self._clips = trimmed(self._clips, self._task.columns())
         self._checked = checked = check(self._task, self._clips, recipe)
@@ -134,31 +138,45 @@ class _Forecast:
             time=task.time,
             fits=self._fits,
         )
-        precision = Precision(cast(Name, self._choices.precision), self._device)
+        precision = Precision(cast(Name, self._choices.precision), self._device, task)
         updater = Updater(
             task, list(task.counts(self._checked.sizes)), self._recipe.optimizer, precision, world, 0
         )
         costs = []
+        totals: Counter[str] = Counter()
         with (
             tempfile.TemporaryDirectory(prefix="legato-") as folder,
             closing(Recorder(Path(folder) / "trace.jsonl", 0, cuda_clock(self._device))) as recorder,
             Bar("Timing", len(feed.steps)) as bar,
         ):
             for update in feed.updates():
-                updater(update, 0.0, recorder).read()
-                recorder.end_step(update.step)
+                spans = self._time_update(updater, update, recorder)
                 if update.step < WARM_UP:
-                    recorder.flush()
-                    recorder.totals.clear()
                     continue
+                totals.update(spans)
                 costs.append(self._cost(self._whole.split(update.step, ranks, task.time, self._fits)[0]))
                 bar.update(update.step + 1)
-                if sum(recorder.totals.values()) > TIMED_SECONDS and len(costs) >= WARM_UP:
+                if totals.total() > TIMED_SECONDS and len(costs) >= WARM_UP:
                     break
-        work = (totals := recorder.totals)[Cause.FORWARD] + totals[Cause.BACKWARD]
+        work = totals[Cause.FORWARD] + totals[Cause.BACKWARD]
         return _Speed(
             work / sum(costs), totals[Cause.BACKWARD] / work, (sum(totals.values()) - work) / len(costs)
         )
+
+    def _time_update(self, updater: Updater, update: Update, recorder: Recorder) -> dict[str, float]:
+        """The update's seconds by cause.
+
+        A GPU runs it twice. The second counts: it has a known shape and a full queue, as in a long run.
+        """
+        for _ in range(1 if recorder.device_clock is None else 2):
+            pending = updater(update, 0.0, recorder)
+            recorder.end_step(update.step)
+        recorder.flush()
+        if pending.read().out_of_memory:
+            raise LegatoError(
+                "The timed updates ran out of memory. Free the device, or lower batch.memory_gb."
+            )
+        return recorder.latest[-1]
 
     def _step(self, work: float, last: float, ranks: int) -> Step:
         speed, cluster = self._speed, self._cluster

@@ -9,6 +9,7 @@ import torch
 
 from legato.batching.feed import Feed
 from legato.batching.plan import Plan
+from legato.oom import is_out_of_memory, release_memory
 from legato.store.mix import Mix
 from legato.task import Batch, Task
 from legato.training.precision import Precision
@@ -25,6 +26,7 @@ class Meter(Protocol):
 
 class CudaMeter:
     def peak(self, work: Callable[[], None]) -> float:
+        work()  # kernels are built and timed on first use, which takes memory of its own
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         work()
@@ -56,7 +58,9 @@ class Trial:
             positions[np.argsort(-sizes[positions])[:MOST_CLIPS]]
             for sizes in (self._clips.seconds, self._tokens)
         )
-        return free_bytes / max(self._ratio(clips, free_bytes) for clips in dearest)
+        ratio = max(self._ratio(clips, free_bytes) for clips in dearest)
+        release_memory()
+        return free_bytes / ratio
 
     def _ratio(self, clips: np.ndarray, free_bytes: float) -> float:
         """Real bytes for each estimated one."""
@@ -70,10 +74,13 @@ class Trial:
             )
             try:
                 return max(1.0, self._peak(chosen)) / estimate
-            except torch.OutOfMemoryError:
-                if len(chosen) == 1:
-                    return free_bytes / estimate  # the run will name the clip when its turn comes
-                count = len(chosen) // 2
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            release_memory()
+            if len(chosen) == 1:
+                return free_bytes / estimate  # the run will name the clip when its turn comes
+            count = len(chosen) // 2
 
     def _peak(self, clips: np.ndarray) -> float:
         use = np.zeros(len(self._clips), bool)

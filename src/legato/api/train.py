@@ -17,7 +17,7 @@ from legato.api.setup import Request, Setup, set_up
 from legato.api.summary import summarise
 from legato.callbacks import Callback, Logger
 from legato.corpus.source import PathLike
-from legato.distributed.devices import let_segments_grow, share_of_cores
+from legato.distributed.devices import share_of_cores
 from legato.distributed.launch import launch
 from legato.distributed.world import World
 from legato.doctor.output import write_report
@@ -25,13 +25,13 @@ from legato.doctor.report import describe
 from legato.doctor.traces import read_run
 from legato.errors import LegatoError
 from legato.files import fingerprint, full_disk, write_json
-from legato.machine import keep_freed_memory
 from legato.progress import log
 from legato.recipes.files import CODE_KEYS, PATH_KEYS, flatten
 from legato.recipes.loading import load_recipe
 from legato.store.packing import Source
 from legato.task import Task
 from legato.training.checkpoints import WEIGHTS, checkpoint_path, load_weights
+from legato.training.tuning import tuned_for_training
 
 
 def train(
@@ -88,9 +88,8 @@ def _with_own_objects(request: Request, own: Task | Callable[..., Task] | None, 
 
 
 def _train_rank(request: Request, own: Task | Callable[..., Task] | None, world: World) -> dict[str, Any]:
-    keep_freed_memory()
-    let_segments_grow(world.device)
     with ExitStack() as held:
+        held.enter_context(tuned_for_training(world))
         held.enter_context(share_of_cores(world.sharers))
         if world.watchdog is not None:  # a start may be slower than any step
             world.watchdog.timeout = max(world.watchdog.timeout, request.recipe.sync.timeout)

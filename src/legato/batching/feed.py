@@ -24,6 +24,7 @@ from legato.batching.speed import change_speed, lengths_at_speed
 from legato.batching.split import Fits, Time
 from legato.errors import LegatoError
 from legato.files import fingerprint
+from legato.oom import is_out_of_memory
 from legato.store.derived import Ragged, derive
 from legato.store.mix import Mix
 from legato.store.reader import Store
@@ -45,6 +46,7 @@ class Update:
     audio: float  # this rank's real seconds
     padded: float  # and the same with padding
     finishers: Sequence[Callable[[], Batch]]
+    clip_counts: Sequence[int]  # of each micro-batch
 
     def __len__(self) -> int:
         """This rank's micro-batches: none, if the update has fewer clips than there are ranks."""
@@ -170,8 +172,11 @@ class Feed:
     def updates(self) -> Generator[Update, None, None]:
         """The same batches grouped by step, with an update even where this rank has no clips."""
         steps, self._first = self.steps[bisect_left(self.steps, self._first) :], self.steps.start
-        windows = _ahead(self._windows(steps), 1) if self.plan.windowed else self._windows(steps)
-        loaded = _ahead((self._update(*one) for window in windows for one in window), self._ahead)
+        windows = self._windows(steps)
+        if self.plan.windowed:
+            windows = _ahead(windows, 1, self._device)
+        staged = (self._update(*one) for window in windows for one in window)
+        loaded = _ahead(staged, self._ahead, self._device)
         with closing(windows), closing(loaded):
             for update in loaded:
                 self._next = update.step + 1
@@ -183,7 +188,10 @@ class Feed:
             shares = {step: self._split(step) for step in steps}
             mine = [planned.clips.tolist() for share in shares.values() for planned in share[self._rank]]
             clips = list(dict.fromkeys(chain.from_iterable(mine)))
-            samples = dict(zip(clips, self.store.read(clips), strict=True))
+            try:
+                samples = dict(zip(clips, self.store.read(clips), strict=True))
+            except MemoryError:
+                samples = {}  # each micro-batch then reads its own
             yield [(step, share, samples) for step, share in shares.items()]
 
     def _update(self, step: int, shares: list[list[MicroBatch]], samples: Mapping[int, np.ndarray]) -> Update:
@@ -194,8 +202,24 @@ class Feed:
         audio = sum(float((self.plan.seconds[planned.clips] / planned.speeds).sum()) for planned in mine)
         padded = sum(planned.shape[0] * planned.seconds for planned in mine)
         whole = replace(self._sizes(clips, speeds), keys=np.concatenate([one.keys for one in everyone]))
-        finishers = [partial(self._finish, step, whole, self._stage(planned, samples)) for planned in mine]
-        return Update(step, whole, round(audio, 3), round(padded, 3), finishers)
+        finishers = [self._finisher(step, whole, planned, samples) for planned in mine]
+        counts = [len(planned.clips) for planned in mine]
+        return Update(step, whole, round(audio, 3), round(padded, 3), finishers, counts)
+
+    def _finisher(
+        self, step: int, whole: Sizes, planned: MicroBatch, samples: Mapping[int, np.ndarray]
+    ) -> Callable[[], Batch]:
+        """Stage the micro-batch now or, if memory is short, when its turn comes.
+
+        The consumer has freed its last batch by then. If that is not enough, the error is raised inside
+        its step, where all ranks can recover together.
+        """
+        try:
+            return partial(self._finish, step, whole, self._stage(planned, samples))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        return lambda: self._finish(step, whole, self._stage(planned, samples))
 
     def _sizes(self, clips: np.ndarray, speeds: np.ndarray) -> Sizes:
         columns = {name: column.lengths(clips) for name, column in self._columns.items()}
@@ -204,7 +228,8 @@ class Feed:
     def _stage(self, planned: MicroBatch, loaded: Mapping[int, np.ndarray]) -> _Staged:
         clips, sizes = planned.clips.tolist(), self._sizes(planned.clips, planned.speeds)
         ids, texts = self.store.strings("id", clips), self.store.strings("text", clips)
-        samples, pinned = [loaded[clip] for clip in clips], self._stream is not None
+        samples = [loaded[clip] for clip in clips] if loaded else self.store.read(clips)
+        pinned = self._stream is not None
         numbers = torch.from_numpy(np.stack([planned.keys, sizes.samples, *sizes.columns.values()]))
         columns = [
             _pad(
@@ -253,9 +278,11 @@ class Feed:
         return Batch(step, *listed, audio, lengths, host_lengths, keys, columns, **more)
 
 
-def _ahead(items: Iterator[T], count: int) -> Generator[T, None, None]:
+def _ahead(items: Iterator[T], count: int, device: torch.device) -> Generator[T, None, None]:
     """The same items, which a thread makes up to `count` in advance."""
-    thread = ThreadPoolExecutor(1, thread_name_prefix="legato-feed")
+    # A new thread starts on GPU 0, where pinning memory would cost every rank a context of 500 MB.
+    choose_gpu = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
+    thread = ThreadPoolExecutor(1, thread_name_prefix="legato-feed", initializer=choose_gpu)
     try:
         pending = deque(thread.submit(next, items, None) for _ in range(count))
         while (item := pending.popleft().result()) is not None:

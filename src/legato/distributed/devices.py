@@ -17,22 +17,28 @@ def visible_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def device_for(local_rank: int = 0, local_ranks: int = 1) -> torch.device:
+def device_for(local_rank: int = 0, local_ranks: int | None = 1) -> torch.device:
+    """The GPU of this rank among the `local_ranks` of its machine, whose number may be unknown."""
     gpus = visible_gpus()
     if not gpus:
         if local_rank == 0:
             _warn_of_unusable_gpu()
         return torch.device("cpu")
     if gpus == 1 and {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"} & set(os.environ):
-        if local_ranks > 1 and local_rank == 0:
+        if local_ranks != 1 and local_rank == 0:
             log.warning(
                 "Slurm hides each task's GPU from the others. If NCCL then fails, use --gpus-per-node."
             )
         local_rank, local_ranks = 0, 1  # Slurm shows each task its own GPU and no other
-    if local_ranks > gpus:
+    if local_ranks is not None and local_ranks > gpus:
         raise LegatoError(
             f"{local_ranks} ranks need a GPU each, and this machine shows {plural(gpus, 'GPU')}. "
             "Lower --ranks, or set CUDA_VISIBLE_DEVICES to nothing to train on the CPU."
+        )
+    if local_rank >= gpus:
+        raise LegatoError(
+            f"This rank is to take GPU {local_rank}, and its machine shows {plural(gpus, 'GPU')}. "
+            "Set LOCAL_RANK to each rank's number on its own machine, counted from 0."
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
@@ -47,12 +53,6 @@ def cuda_clock(device: torch.device) -> Callable[[], torch.cuda.Event] | None:
     if device.type != "cuda":
         return None
     return lambda: torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
-
-
-def let_segments_grow(device: torch.device) -> None:
-    """Batches of many shapes fragment fixed segments, until the allocator stops to free them all."""
-    if device.type == "cuda" and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def _warn_of_unusable_gpu() -> None:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from legato.errors import LegatoError
+from legato.oom import retry_on_oom
 
 BUCKET_BYTES = 16 * 2**20
 LARGE_BYTES = 400e6
@@ -137,7 +138,7 @@ class Exchange:
             torch._foreach_copy_(places, found)
         if self._ranks > 1:
             self.began = self.began if self._sent else time.perf_counter()
-            for sent, home in self._parcels(bucket):
+            for sent, home in retry_on_oom(partial(self._parcels, bucket)):
                 self._in_flight.append((dist.all_reduce(sent, async_op=True), sent, home))
         self._sent += 1
 

@@ -66,9 +66,20 @@ def _abort(cause: Exception) -> None:
 
 
 def _run(job: Callable[[World], T], world: World) -> T:
+    """Only the leader warns, since all would say the same. What concerns one rank is logged as an error."""
+
+    def name_rank(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR:
+            record.msg = f"On rank {world.rank}: {record.msg}"
+        return True
+
     if not world.leads:
-        log.setLevel(logging.ERROR)  # every rank would say the same
-    return job(world)
+        log.setLevel(logging.ERROR)
+    log.addFilter(name_rank)
+    try:
+        return job(world)
+    finally:
+        log.removeFilter(name_rank)
 
 
 def _spawn(job: Callable[[World], T], ranks: int) -> T:

@@ -14,6 +14,8 @@ PAYLOAD = 0.95  # of a link's bits; the rest are TCP's and Ethernet's headers
 WORTH_SAYING = 1.1  # the least speed-up
 USUAL_ROUND = 4  # updates; longer rounds hide a slower link, and learn less from each clip
 TRIAL_BYTES = 2**24
+TRIALS = 3
+LONG_TRIAL = 0.5  # seconds; one such sum is timed well enough
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,21 @@ def describe(remedies: list[tuple[str, float]]) -> str:
 
 
 def measure_gbit(world: World, gradient_bytes: float) -> float:
-    """The line rate that explains how long the ranks take to sum a piece of their gradient's size."""
+    """The line rate that explains how long the ranks take to sum a piece of their gradient's size.
+
+    The first sum is not timed. NCCL connects anew for each algorithm, and picks the algorithm by the size.
+    """
     values = torch.zeros(int(min(TRIAL_BYTES, max(2**20, gradient_bytes))) // 4, device=world.device)
-    for part in values[:1024], values:  # the first opens the connections
+
+    def time_sum() -> float:
         started = time.perf_counter()
-        dist.all_reduce(part)
-        part[0].item()
+        dist.all_reduce(values)
+        values[0].item()
+        return max(world.gather(time.perf_counter() - started))
+
+    time_sum()
+    times = [time_sum()]
+    while len(times) < TRIALS and min(times) < LONG_TRIAL:
+        times.append(time_sum())
     at_one_gbit = Step(0, 0, 0, values.nbytes, world.ranks, 1.0).exchange
-    return min(world.gather(at_one_gbit / (time.perf_counter() - started)))
+    return at_one_gbit / min(times)

@@ -24,6 +24,13 @@ WAITING = (
     "synchronize",
 )  # in the stack of a rank that only waits
 FAILURE = "legato/failure"
+COMPILERS = (
+    "torch._dynamo.convert_frame",
+    "torch._inductor.compile_fx",
+    "triton.compiler",
+    "triton.runtime.build",
+)
+COMPILING_TIMEOUT = 3600.0  # seconds; nothing ticks meanwhile, and a cold cache takes minutes
 
 State = dict[str, Any]
 Progress = Callable[[], tuple[int, int]]  # the step, and a number that changes with any progress within it
@@ -90,7 +97,7 @@ class Watchdog:
     def _own(self) -> State:
         progress = self._progress
         step, ticks = progress() if progress else (None, None)
-        state: State = {"beat": time.monotonic(), "step": step, "ticks": ticks}
+        state: State = {"beat": time.monotonic(), "step": step, "ticks": ticks, "compiling": _is_compiling()}
         if time.monotonic() - self._moved > self.timeout / 2 and (
             frame := sys._current_frames().get(self._main)
         ):
@@ -105,7 +112,7 @@ class Watchdog:
                     self._states[rank] = new
                     if new.get("beat") != old.get("beat"):
                         self._heard[rank] = time.monotonic()
-                    if new.get("ticks") != old.get("ticks"):
+                    if any(new.get(sign) != old.get(sign) for sign in ("ticks", "compiling")):
                         self._moved = time.monotonic()
                 if self._store.check([FAILURE]):
                     self._failure = _parse(self._store.get(FAILURE))
@@ -136,8 +143,10 @@ class Watchdog:
         )
 
     def _stuck(self) -> LegatoError | None:
+        compiling = any(state.get("compiling") for state in self._states)
+        timeout = max(self.timeout, COMPILING_TIMEOUT) if compiling else self.timeout
         # A frozen rank stops all progress too. The extra beats let its silence be noticed first.
-        if self._progress is None or time.monotonic() - self._moved <= self.timeout + 4 * BEAT:
+        if self._progress is None or time.monotonic() - self._moved <= timeout + 4 * BEAT:
             return None
 
         def behind(rank: int) -> tuple[int, bool]:
@@ -146,10 +155,16 @@ class Watchdog:
 
         rank = min(range(len(self._states)), key=behind)
         return LegatoError(
-            f"{name(rank, self._states[rank])} has been stuck for {self.timeout:g} s (sync.timeout). "
+            f"{name(rank, self._states[rank])} has been stuck for {timeout:g} s (sync.timeout). "
             "The same command resumes from the last checkpoint. "
             f"Its stack:\n{''.join(self._states[rank].get('stack', []))}"
         )
+
+
+def _is_compiling() -> bool:
+    """Whether any thread is inside a compiler. A backward pass is built on autograd's own thread."""
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(str(frame.f_globals.get("__name__")).startswith(COMPILERS) for frame in frames)
 
 
 def _is_echo(error: Exception) -> bool:

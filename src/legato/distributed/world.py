@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from legato.cluster import Place
+from legato.cluster import Place, meeting_host
 from legato.distributed.devices import device_for
+from legato.distributed.network import choose_gloo_interface, gloo_failure
 from legato.distributed.watchdog import Watchdog
 from legato.errors import LegatoError
 from legato.progress import log
@@ -111,19 +112,31 @@ def join(where: Place, meet: Callable[[], Any], abort: Callable[[Exception], Non
     watchdog = Watchdog(store := meet(), where.rank, where.ranks, abort)
     try:
         watchdog.watch(lambda: (0, 0))  # a wrong NCCL setting hangs here
-        gpu = device if device.type == "cuda" else None
-        backend = "gloo" if gpu is None else "nccl"
-        dist.init_process_group(backend, None, PATIENCE, where.ranks, where.rank, store, device_id=gpu)
-        group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        host_group = _connect(where, store, device)
         watchdog.watch(None)
-        world = World(device, where.rank, where.ranks, where.local_ranks, group, watchdog=watchdog)
-        yield replace(world, sharers=_sharers(world), local_rank=where.local_rank)
+        world = World(device, where.rank, where.ranks, host_group=host_group, watchdog=watchdog)
+        yield _with_neighbours(world, where)
     except Exception as error:
         raise watchdog.first_cause(error) from None
     finally:
         watchdog.close()
     # Not after a failure: a tidy shutdown would wait for ranks that are themselves waiting for this one.
     dist.destroy_process_group()
+
+
+def _connect(where: Place, store: Any, device: torch.device) -> Any:
+    """Start the default group, and return the Gloo group beside it."""
+    if where.launcher is not None and where.local_ranks != where.ranks:
+        choose_gloo_interface(store, meeting_host(where), where.rank, where.ranks)
+    gpu = device if device.type == "cuda" else None
+    backend = "gloo" if gpu is None else "nccl"
+    try:
+        dist.init_process_group(backend, None, PATIENCE, where.ranks, where.rank, store, device_id=gpu)
+        return dist.new_group(backend="gloo", timeout=PATIENCE)
+    except RuntimeError as error:
+        if "gloo" in str(error).lower():
+            raise gloo_failure(where.rank, error) from error
+        raise
 
 
 def meet_at(where: Place, address: str) -> Any:
@@ -140,7 +153,17 @@ def meet_at(where: Place, address: str) -> Any:
     return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
 
 
-def _sharers(world: World) -> int:
-    """Slurm and Open MPI may have given each rank cores of its own, which need no further dividing."""
-    host, cores = socket.gethostname(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-    return sum(there == host and bool(cores & theirs) for there, theirs in world.gather((host, cores)))
+def _with_neighbours(world: World, where: Place) -> World:
+    """Count the ranks on this machine, and those on this rank's cores.
+
+    Slurm and Open MPI may have given each rank cores of its own, which need no further dividing.
+    """
+    host = socket.gethostname()
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    neighbours = [theirs for there, theirs in world.gather((host, cores)) if there == host]
+    return replace(
+        world,
+        local_rank=where.local_rank,
+        local_ranks=where.local_ranks or len(neighbours),
+        sharers=sum(bool(cores & theirs) for theirs in neighbours),
+    )

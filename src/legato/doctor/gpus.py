@@ -14,13 +14,11 @@ class Gpus:
 
     def __init__(self) -> None:
         self._handles: dict[int, Any] = {}
-        try:
-            pynvml.nvmlInit()
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                if _visible(index, handle := pynvml.nvmlDeviceGetHandleByIndex(index)):
-                    self._handles[index] = handle
-        except pynvml.NVMLError:
-            pass
+        _ask(pynvml.nvmlInit)
+        for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0):
+            handle = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)  # a job may lack the right to some
+            if handle is not None and _visible(index, handle):
+                self._handles[index] = handle
 
     def describe(self) -> list[dict[str, Any]]:
         return [
@@ -41,13 +39,21 @@ def _sample(handle: Any) -> dict[str, Any]:
         _ask(pynvml.nvmlDeviceGetUtilizationRates, handle),
         _ask(pynvml.nvmlDeviceGetMemoryInfo, handle),
     )
-    reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+    reasons = _clock_events(handle)
     return {
         "busy": None if rates is None else rates.gpu / 100,
         "memory": None if memory is None else memory.used,
         "clock": _ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
         "throttles": [name for bits, name in THROTTLES.items() if reasons & bits],
     }
+
+
+def _clock_events(handle: Any) -> int:
+    """Why the clock is held down. Older drivers have only the query's old name, and CUDA 14 drops that."""
+    for name in "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons":
+        if hasattr(pynvml, name) and (reasons := _ask(getattr(pynvml, name), handle)) is not None:
+            return int(reasons)
+    return 0
 
 
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:

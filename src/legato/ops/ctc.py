@@ -1,26 +1,44 @@
 """The CTC loss. PyTorch's own copies the lengths from the host and waits, so a GPU gets a kernel."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from legato.ops.gate import Gate, examples, with_gradients
+from legato.ops.gate import LANES, WORKLOAD_CLIPS, WORKLOAD_FRAMES, Gate, examples, lanes_for, with_gradients
 
 
 def ctc_loss(scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int) -> Tensor:
     """Each clip's negative log-likelihood, from the (clips, frames, classes) output of a log-softmax."""
-    if GATE.opens(scores.device, scores.dtype):
+    lanes = lanes_for(targets.shape[1] + 1)
+    if lanes in LANES and GATE.opens(scores.device, scores.dtype, lanes):
         from legato.ops.kernels.ctc import Ctc
 
         return Ctc.apply(scores, targets, frames, labels, blank)
     return functional.ctc_loss(scores.transpose(0, 1), targets.long(), frames, labels, blank, "none")
 
 
-def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    (logits,) = examples(device, dtype, (3, 21, 6))
-    targets = torch.tensor([[1, 2, 2, 5, 1, 3], [4, 4, 4, 0, 0, 0], [0] * 6], device=device)
-    frames, labels = torch.tensor([[21, 5, 9], [6, 3, 0]], device=device)
-    return with_gradients(ctc_loss(logits.log_softmax(2), targets, frames, labels, 0), [logits])
+def _trial(device: torch.device, dtype: torch.dtype, lanes: int = LANES[0]) -> list[Tensor]:
+    most = lanes // 2 + 2
+    longest = most + most // 4
+    (logits,) = examples(device, dtype, (3, longest, 6))
+    targets = torch.tensor([1, 2, 2, 5, 1, 3, 4, 3], device=device).repeat(3, lanes)[:, :most]
+    frames, labels = torch.tensor([[longest, 5, 9], [most, 3, 0]], device=device)
+    # Over a thousand frames, PyTorch's own sums need 64 bits to serve as a reference.
+    scores = logits.log_softmax(2, dtype=dtype if Gate.forced else torch.float64)
+    return with_gradients(ctc_loss(scores, targets, frames, labels, 0), [logits])
 
 
-GATE = Gate("CTC", _trial)
+def _workload(device: torch.device, dtype: torch.dtype, lanes: int) -> Callable[[], object]:
+    most = lanes * 3 // 4
+    longest = max(WORKLOAD_FRAMES, 2 * most)
+    clips = max(1, WORKLOAD_CLIPS * WORKLOAD_FRAMES // longest)
+    (logits,) = examples(device, dtype, (clips, longest, 256))
+    targets = torch.arange(clips * most, device=device).view(clips, most) % 255 + 1
+    frames, labels = torch.tensor([[longest] * clips, [most] * clips], device=device)
+    return lambda: with_gradients(ctc_loss(logits.log_softmax(2), targets, frames, labels, 0), [logits])
+
+
+# The reference also empties the GPU's queue, which costs a step time that a trial on its own does not show.
+GATE = Gate("CTC", _trial, _workload, allowance=2.0)

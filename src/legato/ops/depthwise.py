@@ -30,6 +30,8 @@ def _frames(image: Tensor) -> Tensor:
 
 
 def _convolve(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if not hidden.is_cpu:  # cuDNN has had slow paths for long grouped kernels with the channels last
+        return functional.conv1d(hidden.mT, weight[..., 0], bias, 1, weight.shape[2] // 2, 1, len(weight)).mT
     return _frames(
         functional.conv2d(_image(hidden), weight, bias, 1, (weight.shape[2] // 2, 0), 1, len(weight))
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
 import torch
 from torch import nn
@@ -49,6 +49,18 @@ def has(network: nn.Module, kind: str) -> bool:
     classes = {base for module in network.modules() for base in type(module).__mro__}
     methods = (getattr(member, "__func__", member) for one in classes for member in vars(one).values())
     return any(getattr(method, "hot", None) == kind for method in methods)
+
+
+@runtime_checkable
+class MayBypassSegments(Protocol):
+    def why_no_segments(self) -> str | None:
+        """The setting under which training does not run the network's segments, if there is one."""
+
+
+def why_not_graphs(network: nn.Module) -> str | None:
+    if not has(network, "segment"):
+        return "the model marks no segment"
+    return network.why_no_segments() if isinstance(network, MayBypassSegments) else None
 
 
 @contextmanager

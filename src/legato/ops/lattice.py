@@ -5,18 +5,20 @@ Tensors are (clips, labels + 1, frames). From cell (u, t) a blank leads to (u, t
 code. That form subtracts long sums of log-probabilities, which is why it runs in float64.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from legato.ops.gate import Gate, examples
+from legato.ops.gate import LANES, WORKLOAD_CLIPS, WORKLOAD_FRAMES, Gate, examples, lanes_for
 
 
 def lattice_of(exits: Tensor, frames: Tensor, labels: Tensor) -> Any:
     """A `Lattice`, or the kernel's twin of one."""
-    if GATE.opens(exits.device, exits.dtype):
+    lanes = lanes_for(exits.shape[1])
+    if lanes in LANES and GATE.opens(exits.device, exits.dtype, lanes):
         from legato.ops.kernels import lattice
 
         return lattice.Lattice(exits, frames, labels)
@@ -64,10 +66,19 @@ class Lattice:
         return torch.stack([before + self._blank + after_blank, before + self._label + after_label], 3).exp()
 
 
-def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    (exits,) = examples(device, dtype, (3, 8, 19, 2))
-    lattice = lattice_of(exits.detach() - 2, *torch.tensor([[19, 1, 11], [7, 4, 0]], device=device))
+def _trial(device: torch.device, dtype: torch.dtype, lanes: int = LANES[0]) -> list[Tensor]:
+    most = lanes // 2 + 2
+    (exits,) = examples(device, dtype, (3, most + 1, 19, 2))
+    lattice = lattice_of(exits.detach() - 2, *torch.tensor([[19, 1, 11], [most, 4, 0]], device=device))
     return [lattice.log_likelihood, lattice.flows()]
 
 
-GATE = Gate("the transducer's lattice", _trial)
+def _workload(device: torch.device, dtype: torch.dtype, lanes: int) -> Callable[[], object]:
+    most = lanes * 3 // 4
+    clips = WORKLOAD_CLIPS * LANES[0] // lanes
+    exits = examples(device, dtype, (clips, most + 1, WORKLOAD_FRAMES, 2))[0].detach() - 2
+    frames, labels = torch.tensor([[WORKLOAD_FRAMES] * clips, [most] * clips], device=device)
+    return lambda: lattice_of(exits, frames, labels).flows()
+
+
+GATE = Gate("the transducer's lattice", _trial, _workload)

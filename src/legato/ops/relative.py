@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from legato.ops.gate import Gate, examples, with_gradients
+from legato.ops.gate import WORKLOAD_CLIPS, WORKLOAD_FRAMES, Gate, examples, with_gradients
 from legato.ops.padding import valid
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -79,12 +79,28 @@ def sinusoids(frames: int, width: int, device: torch.device) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], 1)
 
 
+def _problem(
+    device: torch.device, dtype: torch.dtype, heads: int, size: int, lengths: list[int]
+) -> Callable[[], list[Tensor]]:
+    longest = max(lengths)
+    frames = torch.tensor(lengths, device=device)
+    shapes = (len(lengths), longest, 3, heads, size), (2 * longest, heads * size)
+    projected, table = examples(device, dtype, *shapes)
+    (biases,) = examples(device, torch.float32, (2, heads * size))
+
+    def run() -> list[Tensor]:
+        attend, last = choose(frames, longest, dtype, heads, size)
+        return with_gradients(attend(projected, biases, table, last), [projected, biases, table])
+
+    return run
+
+
 def _trial(device: torch.device, dtype: torch.dtype, heads: int, size: int) -> list[Tensor]:
-    longest, frames = 75, torch.tensor([75, 33], device=device)
-    projected, table = examples(device, dtype, (2, longest, 3, heads, size), (2 * longest, heads * size))
-    inputs = projected, examples(device, torch.float32, (2, heads * size))[0], table
-    attend, last = choose(frames, longest, dtype, heads, size)
-    return with_gradients(attend(*inputs, last), inputs)
+    return _problem(device, dtype, heads, size, [75, 33])()
 
 
-GATE = Gate("attention", _trial, multiplies=True)
+def _workload(device: torch.device, dtype: torch.dtype, heads: int, size: int) -> Callable[[], object]:
+    return _problem(device, dtype, heads, size, [WORKLOAD_FRAMES] * WORKLOAD_CLIPS)
+
+
+GATE = Gate("attention", _trial, _workload, multiplies=True)

@@ -4,6 +4,7 @@ The joint runs on one tile of cells at a time and only two log-probabilities per
 pass computes each tile again, so memory grows with the lattice and never with lattice times vocabulary.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from legato.errors import LegatoError, suggestion
-from legato.ops.gate import Gate, examples, with_gradients
+from legato.ops.gate import WORKLOAD_CLIPS, WORKLOAD_FRAMES, Gate, examples, with_gradients
 from legato.ops.joint import ACTIVATIONS, Cells, Joint
 from legato.ops.lattice import lattice_of
 from legato.ops.padding import valid
@@ -125,17 +126,38 @@ class _Loss(torch.autograd.Function):
         return *(total.reshape(tensor.shape).to(tensor.dtype) for total, tensor in pairs), *[None] * 5
 
 
-def _trial(
-    device: torch.device, dtype: torch.dtype, classes: int, width: int, activation: str
-) -> list[Tensor]:
-    inputs = examples(device, dtype, (2, 23, width), (2, 7, width), (classes, width), (classes,))
-    encoded, predicted, weight, bias = inputs
-    numbers = torch.arange(12).view(2, 6) * 7 % classes, torch.tensor([23, 9]), torch.tensor([6, 2])
-    losses = transducer_loss(encoded, predicted, weight * width**-0.5, bias, *numbers, 0, activation)
-    return with_gradients(losses, inputs)
+def _problem(
+    device: torch.device,
+    dtype: torch.dtype,
+    sizes: tuple[int, int, str],
+    frames: list[int],
+    labels: list[int],
+) -> Callable[[], list[Tensor]]:
+    classes, width, activation = sizes
+    clips = len(frames)
+    most = max(labels)
+    shapes = (clips, max(frames), width), (clips, most + 1, width), (classes, width), (classes,)
+    encoded, predicted, weight, bias = inputs = examples(device, dtype, *shapes)
+    targets = torch.arange(clips * most).view(clips, most) * 7 % classes
+    numbers = targets, torch.tensor(frames), torch.tensor(labels)
+
+    def run() -> list[Tensor]:
+        losses = transducer_loss(encoded, predicted, weight * width**-0.5, bias, *numbers, 0, activation)
+        return with_gradients(losses, inputs)
+
+    return run
 
 
-GATE = Gate("the transducer's joint", _trial, multiplies=True)
+def _trial(device: torch.device, dtype: torch.dtype, *sizes: Any) -> list[Tensor]:
+    return _problem(device, dtype, sizes, [23, 9], [6, 2])()
+
+
+def _workload(device: torch.device, dtype: torch.dtype, *sizes: Any) -> Callable[[], object]:
+    clips = WORKLOAD_CLIPS // 2
+    return _problem(device, dtype, sizes, [WORKLOAD_FRAMES] * clips, [60] * clips)
+
+
+GATE = Gate("the transducer's joint", _trial, _workload, multiplies=True)
 
 
 def _check(

@@ -22,12 +22,16 @@ SUMS = "all_reduce", "reduce", "broadcast"
 SHARDS = (
     "all_gather",
     "all_gather_into_tensor",
+    "all_gather_single",
     "reduce_scatter",
     "reduce_scatter_tensor",
+    "reduce_scatter_single",
     "all_to_all_single",
 )
 PIPES = "send", "recv"
 WAITS = "barrier", "all_gather_object", "broadcast_object_list", "gather_object", "gather", "scatter"
+
+_sending = threading.local()
 
 
 def attach(joined: Callable[[], object], rank: Callable[[], Rank | None]) -> None:
@@ -55,15 +59,31 @@ def _collective(
     rank = find()
     if rank is None or not rank.listens():
         return None
-    if name not in (*WAITS, "wait", "hook"):
-        size = max((t.numel() * t.element_size() for t in tensors.within([arguments, keywords])), default=0)
-        activations = name in PIPES or (name == "all_reduce" and rank.cause is Cause.FORWARD)
-        add(
-            rank.facts,
-            {"traffic": {"activations" if activations else "sums" if name in SUMS else "shards": size}},
-        )
+    if name in (*WAITS, "wait", "hook"):
+        return _span(rank, name)
+    if getattr(_sending, "now", False):  # an old name calls the new one, and a function mode calls it again
+        return None
+    size = max((t.numel() * t.element_size() for t in tensors.within([arguments, keywords])), default=0)
+    activations = name in PIPES or (name == "all_reduce" and rank.cause is Cause.FORWARD)
+    purpose = "activations" if activations else "sums" if name in SUMS else "shards"
+    add(rank.facts, {"traffic": {purpose: size}})
+    leave = _span(rank, name)
+    _sending.now = True
+
+    def end(result: Any) -> None:
+        _sending.now = False
+        if leave is not None:
+            leave(result)
+
+    return end
+
+
+def _span(rank: Rank, name: str) -> End | None:
+    """Count the call's time as exchange, if the script's own computing waits for it."""
     ours = threading.get_ident() == rank.thread or (rank.cause is Cause.BACKWARD and name != "wait")
     if not ours or str(rank.cause) in (Cause.EXCHANGE, Cause.DATA):
+        return None
+    if rank.on_side_stream():  # as under FSDP, where the transfer hides behind the computing
         return None
     return rank.inside(Cause.EXCHANGE)
 

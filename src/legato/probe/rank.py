@@ -51,6 +51,7 @@ class Rank:
         self._in_forward, self._updating, self._slow, self._marks = False, False, 0, 0
         self._described: dict[str, Any] = {}
         self._device: torch.device | None = None
+        self._stream: torch.cuda.Stream | None = None  # on which the script computes
         self._lead: weakref.ref[Any] | None = None  # the optimizer whose updates end the steps
         self._unled = 0
         self.move_here()
@@ -140,7 +141,7 @@ class Rank:
         return end
 
     def _note_loss(self, loss: Tensor) -> None:
-        if self._device is None or (loss.is_cuda and self._device.type != "cuda"):
+        if self._device is None or loss.is_cuda:  # each time: a script may warm up on another stream
             self._use(loss.device)
         readable = type(loss) is Tensor and loss.numel() == 1 and not loss.is_meta
         if (
@@ -155,10 +156,11 @@ class Rank:
     def _use(self, device: torch.device) -> None:
         self._device = device
         if device.type == "cuda":
-            stream = torch.cuda.current_stream
-            self.recorder.device_clock = lambda: stream(device).record_event(
-                torch.cuda.Event(enable_timing=True)
-            )
+            stream = self._stream = torch.cuda.current_stream(device)
+            self.recorder.device_clock = lambda: stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def on_side_stream(self) -> bool:
+        return self._stream is not None and torch.cuda.current_stream(self._device) != self._stream
 
     def update(self, optimizer: Any) -> End | None:
         if self._updating:  # one optimizer wraps another

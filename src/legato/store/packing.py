@@ -77,7 +77,7 @@ def _is_packed(corpus: Corpus) -> bool:
 def _packed(survey: Survey, target: Path, where: Place) -> Store:
     if fresh := not layout.is_store(target):
         _check(survey)
-        Workshop(survey, target.resolve(), where.rank, where.ranks, where.local_ranks).run()
+        Workshop(survey, target.resolve(), where.rank, where.ranks, where.local_ranks or 1).run()
     if read_versioned(target / layout.HEADER, "store", layout.VERSION).get("origin") != survey.origin:
         raise LegatoError(
             f"{target} holds another corpus, sample rate or storage, and a store never changes. "

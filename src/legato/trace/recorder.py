@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, Protocol
 from .events import VERSION, Cause
 from .writer import Writer
 
+LATEST = 10  # steps
+
 
 class DeviceEvent(Protocol):
     """A point in a device's queue of work, such as a CUDA event."""
@@ -43,6 +45,7 @@ class Recorder:
         self._marks: list[_Mark] = []
         self._waiting: deque[tuple[dict[str, Any], list[str], list[_Mark]]] = deque()
         self.totals: dict[str, float] = defaultdict(float)  # by the device's clock, if it has one
+        self.latest: deque[dict[str, float]] = deque(maxlen=LATEST)  # the same for single steps
         self.step, self.ticks = 0, 0  # the step under way, and a count that grows with any progress
 
     def tick(self) -> None:
@@ -87,11 +90,13 @@ class Recorder:
 
     def _write_step(self, record: dict[str, Any], causes: list[str], marks: list[_Mark]) -> None:
         spans: list[list[Any]] = []
+        self.latest.append(defaultdict(float))
         for cause, begin, end in zip(causes, marks, marks[1:]):
             seconds = [end.time - begin.time]
             if begin.event is not None and end.event is not None:
                 seconds.append(begin.event.elapsed_time(end.event) / 1000)
             self.totals[cause] += seconds[-1]
+            self.latest[-1][cause] += seconds[-1]
             if spans and spans[-1][0] == cause:
                 seconds = [sum(pair) for pair in zip(spans.pop()[1:], seconds)]
             spans.append([cause, *seconds])

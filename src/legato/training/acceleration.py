@@ -11,13 +11,15 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from legato.distributed.world import World
+from legato.errors import LegatoError
+from legato.oom import release_memory
 from legato.ops import hot
 from legato.ops.gate import last_line
 from legato.progress import log
 from legato.settings import Settings
 from legato.task import Batch
-from legato.training.compiling import Compiler, keep_compiled_kernels
-from legato.training.graphs import CaptureError, Segment
+from legato.training.compiling import Compiler
+from legato.training.graphs import CaptureError, Segment, survives_failed_capture
 
 COMPILING_REPAYS = 1200.0  # seconds of training left; compiling takes a minute or two
 COMPILING_HARMS = 1.15  # times a plain step; less may be noise
@@ -34,20 +36,22 @@ class SpeedSettings(Settings):
     )
 
     def uses_graphs(self, task: nn.Module, world: World) -> bool:
-        possible = world.device.type == "cuda" and hot.has(task, "segment")
-        if self.graphs and not possible and world.leads:
-            log.warning("speed.graphs is left off: it needs a GPU, and a model that marks a segment.")
-        return possible and self.graphs
+        if not self.graphs:
+            return False
+        obstacle = hot.why_not_graphs(task) if world.device.type == "cuda" else "it needs a GPU"
+        if obstacle:
+            log.warning(f"speed.graphs is left off: {obstacle}.")
+        return not obstacle
 
 
 class Accelerator:
     def __init__(self, graphs: bool = False) -> None:
         self.compiler: Compiler | None = None
+        self.error: LegatoError | None = None  # why the run should save and end
         self._stream = torch.cuda.Stream() if graphs else None
         self._segments: dict[tuple[Any, ...], Segment] = {}
 
     def start_compiling(self) -> None:
-        keep_compiled_kernels()
         self.compiler = Compiler()
         self.forget_graphs()
 
@@ -56,13 +60,16 @@ class Accelerator:
         self.forget_graphs()
 
     def forget_graphs(self) -> None:
+        """Free all graphs at once: one that dies takes its stream's cuBLAS workspace along."""
         if self._segments:
             torch.cuda.synchronize()
             self._segments.clear()
-            torch.cuda.empty_cache()
+            release_memory()
 
     def on(self, batch: Batch) -> AbstractContextManager[None]:
         """For one forward pass and its backward pass."""
+        if self._stream is None:  # after a failed capture, whose own pass may still have needed the others
+            self.forget_graphs()
         return hot.run_by(partial(self._run, batch.rows, set()))
 
     def _run(self, rows: int, used: set[Any], kind: str, method: Callable[..., Any], *arguments: Any) -> Any:
@@ -77,10 +84,18 @@ class Accelerator:
         try:
             return _replay(self._segments[key], method, arguments, rows)
         except CaptureError as error:
-            self._stream = None
-            cause = last_line(error.__cause__ or error)
-            log.warning(f"A CUDA graph could not be captured, so the run goes on without them. {cause}")
+            self._give_up_graphs(last_line(error.__cause__ or error))
         return method(*arguments)
+
+    def _give_up_graphs(self, cause: str) -> None:
+        self._stream = None
+        if survives_failed_capture():
+            log.error(f"A CUDA graph could not be captured, so the run goes on without them. {cause}")
+            return
+        self.error = LegatoError(
+            f"A CUDA graph could not be captured ({cause}), after which PyTorch {torch.__version__} leaks "
+            "memory in every step. The run is saved. The same command with speed.graphs=false resumes."
+        )
 
 
 def _replay(segment: Segment, method: Callable[..., Any], arguments: tuple[Any, ...], rows: int) -> Any:

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from legato.oom import retry_on_oom
+
 TRAINED = "trained"  # in a checkpoint, whose weights are then the average
 
 
@@ -15,7 +17,7 @@ class Average:
         self.other = self._flat()  # the average; while that is swapped in, the trained weights
 
     def _flat(self) -> Tensor:
-        return torch.cat([weight.reshape(-1) for weight in self._weights])
+        return retry_on_oom(lambda: torch.cat([weight.reshape(-1) for weight in self._weights]))
 
     def update(self, step: int, skip: Tensor) -> None:
         """Early on it forgets faster, or the random start would linger."""

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from legato.errors import LegatoError
 from legato.files import PARTIAL, atomic, file_hash, read_versioned, remove, remove_partial, writing
+from legato.oom import retry_on_oom
 from legato.progress import log
 from legato.settings import Settings
 from legato.training.history import History
@@ -123,8 +124,8 @@ class Checkpoints:
     def save(self, module: nn.Module, state: Mapping[str, Tensor], history: History) -> None:
         self.wait()
         weights = module.state_dict()
-        self._copy(WEIGHTS, weights)
-        self._copy(STATE, state)
+        retry_on_oom(lambda: self._copy(WEIGHTS, weights))
+        retry_on_oom(lambda: self._copy(STATE, state))
         on_gpu = any(tensor.is_cuda for tensor in weights.values())
         copied = torch.cuda.current_stream().record_event() if on_gpu else None
         self._writing = self._writer.submit(self._write, History(**asdict(history)), copied)

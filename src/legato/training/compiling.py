@@ -1,13 +1,13 @@
 """Compiles a network block by block, so the cost is that of one layer, and once for all shapes."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from legato.files import cache_folder
+from legato.errors import first_line
+from legato.oom import is_out_of_memory
 from legato.progress import log
 
 
@@ -31,22 +31,9 @@ class Compiler:
         try:
             return self._compiled[function](*arguments)
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
-            if isinstance(inner := getattr(error, "inner_exception", error), torch.OutOfMemoryError):
+            inner = getattr(error, "inner_exception", error)
+            if is_out_of_memory(inner):
                 raise inner from None
             self.failed = True
-            log.warning(f"torch.compile failed, so the run goes on without it. {_cause(inner)}")
+            log.error(f"torch.compile failed, so the run goes on without it. {first_line(inner)}")
         return function(*arguments)
-
-
-def _cause(error: BaseException) -> str:
-    """The lines after the first are advice for PyTorch's developers."""
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
-
-
-def keep_compiled_kernels() -> None:
-    """PyTorch's own place for them is the temporary folder, which a cluster wipes after each job."""
-    if "TORCHINDUCTOR_CACHE_DIR" not in _CHOSEN:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")
-
-
-_CHOSEN = frozenset(os.environ)  # PyTorch sets that variable itself, when it first needs the folder

@@ -5,13 +5,16 @@ shape costs time once and next to no memory. That is safe because a segment's ba
 next forward pass begins.
 """
 
+import gc
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+
+from legato.oom import is_out_of_memory
 
 SPARE = 1.25  # a buffer that grows leaves its predecessor with the older graphs, so it should grow seldom
 
@@ -22,6 +25,11 @@ class CaptureError(Exception):
     pass
 
 
+def survives_failed_capture() -> bool:
+    """Before 2.13, a failed capture leaves the allocator of pinned memory in capture mode for good."""
+    return torch.__version__ >= "2.13"
+
+
 class Segment:
     """`run` takes and returns tensors with the clips on their first axis. `module` holds its weights."""
 
@@ -29,6 +37,7 @@ class Segment:
         self.module, self.stream, self.pool = module, stream, torch.cuda.graph_pool_handle()
         self._buffers: dict[Hashable, Tensor] = {}
         self._graphs: dict[Hashable, _Graphs] = {}
+        self._begun: list[torch.cuda.CUDAGraph] = []
 
     def __call__(self, run: Run, key: Hashable, inputs: Sequence[Tensor], rows: int) -> tuple[Tensor, ...]:
         key = key, rows, *((tensor.shape[1:], tensor.dtype, tensor.requires_grad) for tensor in inputs)
@@ -36,6 +45,17 @@ class Segment:
             self._graphs[key] = _Graphs(self, run, inputs, rows)
         graphs = self._graphs[key]
         return _Replay.apply(graphs, *inputs, *graphs.weights)
+
+    def new_graph(self) -> torch.cuda.CUDAGraph:
+        """A graph that lives as long as the segment, even if its capture fails.
+
+        From PyTorch 2.12, a dying graph frees its stream's cuBLAS workspace, which the others still use.
+        """
+        self._begun.append(torch.cuda.CUDAGraph())
+        return self._begun[-1]
+
+    def buffers(self, name: str, tensors: Sequence[Tensor], rows: int) -> list[Tensor]:
+        return [self.buffer((name, n), (rows, *x.shape[1:]), x) for n, x in enumerate(tensors)]
 
     def buffer(self, name: Hashable, shape: Sequence[int], like: Tensor) -> Tensor:
         size, held = torch.Size(shape).numel(), self._buffers.get(name := (name, like.dtype))
@@ -45,27 +65,27 @@ class Segment:
 
 
 class _Graphs:
+    """Those of one shape. They keep no reference to their segment, so that dropping it frees them at once."""
+
     def __init__(self, segment: Segment, run: Run, inputs: Sequence[Tensor], rows: int) -> None:
-        self._segment = segment
-        self.inputs = self._places("input", inputs, rows)
+        self.inputs = segment.buffers("input", inputs, rows)
         _fill(self.inputs, inputs)
         for place, tensor in zip(self.inputs, inputs, strict=True):
             place.requires_grad_(tensor.requires_grad)
         with _on(segment.stream), _leaving_no_trace(segment):
-            outputs = self._rehearse(run)
-        self.outputs, self.incoming = (self._places(name, outputs, rows) for name in ("output", "incoming"))
-        self.outgoing = self._places("outgoing", self._varying, rows)
+            outputs = self._rehearse(segment.module, run)
+        self.outputs = segment.buffers("output", outputs, rows)
+        self.incoming = segment.buffers("incoming", outputs, rows)
+        self.outgoing = segment.buffers("outgoing", self._varying, rows)
         size = sum(weight.numel() for weight in self.weights)
         self.flat = segment.buffer("weights", [size], (self.weights or self.outputs)[0])
         del outputs
-        self._capture(run)
+        torch.cuda.empty_cache()  # a capture can neither use cached memory nor release it
+        self._capture(segment, run)
 
-    def _places(self, name: str, tensors: Sequence[Tensor], rows: int) -> list[Tensor]:
-        return [self._segment.buffer((name, n), (rows, *x.shape[1:]), x) for n, x in enumerate(tensors)]
-
-    def _rehearse(self, run: Run) -> list[Tensor]:
+    def _rehearse(self, module: nn.Module, run: Run) -> list[Tensor]:
         """Builds the kernels and plans, which a capture may not, and shows which weights take part."""
-        weights = [weight for weight in self._segment.module.parameters() if weight.requires_grad]
+        weights = [weight for weight in module.parameters() if weight.requires_grad]
         self._varying = [tensor for tensor in self.inputs if tensor.requires_grad]
         outputs = run(*self.inputs)
         self.learning = [output.requires_grad for output in outputs]
@@ -83,13 +103,14 @@ class _Graphs:
             ends, gradients = zip(*pairs, strict=True)
             return torch.autograd.grad(ends, sources, gradients, allow_unused=True)
 
-    def _capture(self, run: Run) -> None:
-        self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        with _capturing(self.forward, self._segment):
+    def _capture(self, segment: Segment, run: Run) -> None:
+        self.forward = segment.new_graph()
+        self.backward = segment.new_graph()
+        with _capturing(self.forward, segment):
             outputs = run(*self.inputs)
             _fill(self.outputs, outputs)
         if any(self.learning):
-            with _capturing(self.backward, self._segment):
+            with _capturing(self.backward, segment):
                 found = self._gradients(outputs, self.incoming, [*self.weights, *self._varying])
                 places = zip([*_views(self.flat, self.weights), *self.outgoing], found, strict=True)
                 pairs = [
@@ -164,22 +185,43 @@ def _leaving_no_trace(segment: Segment) -> Iterator[None]:
 def _capturing(graph: torch.cuda.CUDAGraph, segment: Segment) -> Iterator[None]:
     """The feed's thread goes on copying meanwhile, which only the `thread_local` mode allows."""
     try:
-        with _on(segment.stream):
+        with _on(segment.stream), _no_collection():
             graph.capture_begin(segment.pool, capture_error_mode="thread_local")
             try:
                 yield
             finally:
                 graph.capture_end()
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
-        _end_generators_capture(segment)
-        raise CaptureError from error.__context__ or error
+        if isinstance(error, torch.OutOfMemoryError):
+            raise  # from PyTorch's allocator, which leaves the capture able to end
+        _end_failed_capture(segment)
+        cause = error.__context__ or error
+        if is_out_of_memory(cause) and survives_failed_capture():
+            raise cause from None
+        raise CaptureError from cause
 
 
-def _end_generators_capture(segment: Segment) -> None:
-    """A capture that fails leaves the random generator waiting for its end. One that succeeds ends it."""
-    with torch.cuda.stream(segment.stream):
-        (graph := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
-        torch.zeros(1, device=segment.stream.device)
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The garbage collector may destroy some other graph, and that voids a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _end_failed_capture(segment: Segment) -> None:
+    """Take the allocator and the random generator out of capture mode."""
+    device = segment.stream.device
+    if not survives_failed_capture():
+        with suppress(RuntimeError):  # the capture had ended after all, and its graph will release the pool
+            torch._C._cuda_endAllocateToPool(device.index, segment.pool)
+            torch._C._cuda_releasePool(device.index, segment.pool)
+    with torch.cuda.stream(segment.stream):  # only a capture that succeeds ends the generator's
+        graph = segment.new_graph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=device)
         graph.capture_end()

@@ -1,15 +1,17 @@
 """Looks for training that runs but is wrong. Every rank calls these at the same steps, between updates."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import nn
 
+from legato.batching.feed import Update
+from legato.batching.pieces import map_within_memory
 from legato.distributed.world import World
 from legato.errors import LegatoError
 from legato.progress import log, note_once, plural
-from legato.task import Batch, Recogniser, Task
+from legato.task import Recogniser, Task
 from legato.training.update import Updater
 
 NAMED = 5
@@ -59,11 +61,11 @@ def warn_of_idle_parameters(updater: Updater, world: World, step: int) -> None:
         )
 
 
-def warn_of_blanks(task: Task, batches: Iterable[Batch], world: World, step: int) -> None:
+def warn_of_blanks(task: Task, update: Update, world: World, step: int) -> None:
     if isinstance(task, Recogniser):
         with evaluating(task), torch.no_grad():
-            spoke = any(text for batch in batches for text in task.recognise(batch.audio, batch.lengths))
-        if not any(world.gather(spoke)):
+            texts = map_within_memory(lambda batch: task.recognise(batch.audio, batch.lengths), update)
+        if not any(world.gather(any(map(any, texts)))):
             log.warning(
                 f"At step {step} the model still emits only blanks. Unless that ends soon, try a longer "
                 "schedule.warmup or a lower optimizer.rate, and check that the texts belong to their audio."

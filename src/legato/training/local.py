@@ -5,8 +5,7 @@ next round, so a rank always works on the shared weights plus its own progress t
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,15 +13,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from legato.batching.feed import Update
+from legato.batching.pieces import in_pieces
 from legato.distributed.world import World
 from legato.errors import LegatoError
+from legato.oom import retry_on_oom
 from legato.progress import log
-from legato.task import Batch, Padded, Task
+from legato.task import Task
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
 from legato.training.optimizers import OptimizerSettings
 from legato.training.precision import Precision
-from legato.training.update import OUT_OF_MEMORY, STOP, Awaited, Outcome, Part, Pending, Updater
+from legato.training.update import FLAGS, Awaited, Outcome, Part, Pending, Updater
 
 VELOCITY, RANKS = "outer.velocity", "outer.ranks"
 POLL_EVERY = 4  # updates
@@ -93,14 +94,16 @@ class LocalUpdater(Updater):
         if self._round:
             self._end_round()
         self._land()
-        self._set(self._shared.clone())
+        self._set(retry_on_oom(self._shared.clone))
 
     def _end_round(self) -> None:
-        progress = self._flat() - self._start
+        progress = self._flat().sub_(self._start)
         self._land()
-        self._set(self._shared + progress)
-        parcel = torch.cat([progress, *(outcome.numbers for outcome in self._round)]) / self._everyone.ranks
-        self._in_flight, self._round = (dist.all_reduce(parcel, async_op=True), parcel, self._round), []
+        self._set(retry_on_oom(lambda: self._shared + progress))
+        parts = [progress, *(outcome.numbers for outcome in self._round)]
+        parcel = retry_on_oom(lambda: torch.cat(parts)).div_(self._everyone.ranks)
+        self._in_flight = dist.all_reduce(parcel, async_op=True), parcel, self._round
+        self._round = []
 
     def _land(self) -> None:
         if self._in_flight is None:
@@ -114,7 +117,7 @@ class LocalUpdater(Updater):
             outcome.landed = Pending(*outcome.known, self._names, averaged.clone())
 
     def _flat(self) -> Tensor:
-        return torch.cat([weight.reshape(-1) for weight in self._weights])
+        return retry_on_oom(lambda: torch.cat([weight.reshape(-1) for weight in self._weights]))
 
     def _set(self, flat: Tensor) -> None:
         parts = flat.split([weight.numel() for weight in self._weights])
@@ -129,26 +132,19 @@ class LocalUpdater(Updater):
 
     def _accumulate(
         self, part: Part, update: Update, counts: Mapping[str, float], recorder: Recorder
-    ) -> bool:
+    ) -> None:
         """Alone, a rank can redo its share at once when it runs out of memory."""
-        own, notes = (
-            {name: count / self._everyone.ranks for name, count in counts.items()},
-            part.exchange.notes,
-        )
-        while not super()._accumulate(part, _in_pieces(update, self._pieces), own, recorder):
-            if self._pieces >= max(len(batch) for batch in update):
+        own = {name: count / self._everyone.ranks for name, count in counts.items()}
+        while not self._try_passes(part, in_pieces(update, self._pieces), own, recorder):
+            if self._pieces >= max(update.clip_counts):
                 raise LegatoError(
                     f"Rank {self._everyone.rank} ran out of memory at step {update.step + 1}, even with one "
                     "clip at a time. Free the device, or set long clips aside with model.limits.seconds."
                 )
             self._pieces *= 2
-            log.error(
-                f"Rank {self._everyone.rank} ran out of memory, and goes on with batches half the size."
-            )
+            log.error("It ran out of memory, and goes on with batches half the size.")
             self.task.zero_grad()
-            notes[STOP + 1 :].zero_()
-            notes[OUT_OF_MEMORY].zero_()
-        return True
+            part.exchange.notes[FLAGS:].zero_()
 
     def state_to_save(self) -> dict[str, Tensor]:
         """The leader's state has its usual names, so the checkpoint also resumes in the other modes."""
@@ -172,26 +168,3 @@ class LocalUpdater(Updater):
         super().restore({name: tensor for name, tensor in (dict(saved) | own).items() if name != RANKS})
         if VELOCITY in saved:
             self._velocity.copy_(saved[VELOCITY])
-
-
-def _in_pieces(update: Update, pieces: int) -> Update:
-    if pieces == 1:
-        return update
-    sizes = [(batch, -(-len(batch) // pieces)) for batch in update]
-    cuts = [
-        partial(_rows, batch, slice(n, n + size)) for batch, size in sizes for n in range(0, len(batch), size)
-    ]
-    return replace(update, finishers=cuts)
-
-
-def _rows(batch: Batch, rows: slice) -> Batch:
-    def cut(padded: Padded) -> Padded:
-        lengths = padded.host_lengths[rows]
-        return Padded(padded.values[rows, : int(lengths.max())], padded.lengths[rows], lengths)
-
-    audio = cut(Padded(batch.audio, batch.lengths, batch.host_lengths))
-    columns = {name: cut(column) for name, column in batch.columns.items()}
-    listed = batch.clips[rows], batch.ids[rows], batch.texts[rows]
-    keys = None if batch.host_keys is None else batch.host_keys[rows]
-    tensors = audio.values, audio.lengths, audio.host_lengths, batch.keys[rows]
-    return Batch(batch.step, *listed, *tensors, columns, host_keys=keys, whole=batch.whole)

@@ -1,20 +1,19 @@
 """The training loop."""
 
+import statistics
 import time
 from collections import deque
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Any
-
-import torch
 
 from legato.batching.feed import Update
 from legato.distributed import link
 from legato.distributed.devices import device_name
 from legato.distributed.signals import on_stop_signal
 from legato.distributed.world import World
-from legato.errors import LegatoError
+from legato.errors import LegatoError, first_line
+from legato.oom import is_out_of_memory
 from legato.progress import amount, log, plural
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
@@ -32,6 +31,7 @@ from legato.training.supply import Supply
 from legato.training.update import Awaited, Updater
 
 FIRST_CHECK = 20  # updates, after which unconnected parameters and ranks that drift apart show
+COMPUTING = Cause.FORWARD, Cause.BACKWARD, Cause.EXCHANGE, Cause.OPTIMIZER
 BLANKS_END = 200, 2000  # updates; a recogniser should speak by a fifth of its run, within these bounds
 
 
@@ -50,6 +50,13 @@ def _clocks() -> dict[str, float]:
 
 class _OutOfMemory(Exception):
     """The update after `history.step` changed nothing, nor has any since."""
+
+
+def _lasting_shortage(step: int, error: Exception) -> LegatoError:
+    return LegatoError(
+        f"Memory ran out at step {step}, in work that smaller batches do not shrink "
+        f"({first_line(error)}). Free the device. The same command resumes from the last checkpoint."
+    )
 
 
 @dataclass(kw_only=True)
@@ -78,7 +85,6 @@ class Loop:
     _stopping: bool = False  # all ranks know
     _fetch: dict[str, float] = field(default_factory=dict)  # the latest wait for data
     _saved: int = 0
-    _ends: deque[float] = field(default_factory=lambda: deque(maxlen=FIRST_CHECK // 2))  # of the latest steps
     _plain_pace: float | None = None  # seconds for a step, before the run chose to compile
     _failure: LegatoError | None = None  # why they stop, if not for a signal
 
@@ -91,8 +97,13 @@ class Loop:
                 self._make_room()
             self._finish_saving()
         self.calls.call("on_end")
-        if (failure := self._failure or self.calls.error) is not None:
+        if (failure := self._failure or self._own_failure) is not None:
             raise failure
+
+    @property
+    def _own_failure(self) -> Exception | None:
+        """An error on this rank that leaves the training sound, so that the run saves before it ends."""
+        return self.calls.error or self.updater.accelerator.error
 
     def _ask_to_stop(self) -> None:
         self._asked_to_stop = True
@@ -107,6 +118,10 @@ class Loop:
                     self._step(update)
                 except _OutOfMemory:
                     return False
+                except Exception as error:
+                    if is_out_of_memory(error):
+                        raise _lasting_shortage(update.step + 1, error) from error
+                    raise
                 if self._stopping:
                     break
                 self._await(update.step + 2)
@@ -134,7 +149,7 @@ class Loop:
     def _step(self, update: Update) -> None:
         step, last, plan = update.step + 1, self.steps.stop, self.supply.plan
         factor = self.schedule.factor(step, last, plan.seconds_per_step)
-        stop = self._asked_to_stop or self.calls.told_to_stop or self.calls.error is not None
+        stop = self._asked_to_stop or self.calls.told_to_stop or self._own_failure is not None
         self._pending.append(self.updater(update, factor, self.recorder, stop))
         self.recorder.enter(Cause.LOG)
         self.calls.step = step
@@ -149,7 +164,6 @@ class Loop:
         if self._plain_pace and step == self._first_check + FIRST_CHECK:
             self._review_compiling()
         self.checkpoints.check()
-        self._ends.append(time.perf_counter())
         facts: dict[str, Any] = {"audio": update.audio, "padded": update.padded, "fetch": self._fetch}
         if (began := self.updater.exchange_began) is not None:
             facts["exchange_start"] = self.recorder.since_start(began)
@@ -217,9 +231,13 @@ class Loop:
             health.warn_of_blanks(task, update, self.world, step)
 
     def _pace(self) -> float:
-        """The leader's quickest step of late: the others may have built kernels or graphs."""
-        pace = min((later - earlier for earlier, later in pairwise(self._ends)), default=0.0)
-        return self.world.gather(pace)[0]
+        """The leader's median step of late, in seconds.
+
+        By the device's clock: with an empty queue, the host ends a step at the speed of launching it.
+        """
+        self.recorder.flush()
+        steps = [sum(spans.get(cause, 0.0) for cause in COMPUTING) for spans in self.recorder.latest]
+        return self.world.gather(statistics.median(steps or [0.0]))[0]
 
     def _consider_compiling(self) -> None:
         left = (pace := self._pace()) * (self.steps.stop - self.history.step)
@@ -247,6 +265,8 @@ class Loop:
         step = link.Step(
             *times, mean[Cause.OPTIMIZER], self.updater.gradient_bytes, self.world.ranks, self.gbit
         )
+        if mean[Cause.EXCHANGE] < step.exposed / 2:
+            return  # the link's trial was disturbed: the steps themselves wait far less than it predicts
         if remedies := step.remedies(self.supply.plan.batch_seconds, self.updater.mode == "half"):
             log.warning(
                 f"The link between ranks ({self.gbit:.3g} Gbit/s) takes {step.exposed / step.seconds:.0%} of "
@@ -290,10 +310,12 @@ class Loop:
                 held.enter_context(self.updater.published())
                 result = self.scorer(lambda _: self.recorder.tick(), rescue)
                 result = replace(result, shown=self.scorer.exhibits(rescue))
-        except torch.OutOfMemoryError as error:
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
             raise LegatoError(
-                f"Validation ran out of memory at step {self.history.step}. Run the same command with a "
-                "lower batch.memory_gb, which resumes. If one long clip is the cause, cut it in pieces."
+                f"Validation ran out of memory at step {self.history.step}, even with one clip at a time. "
+                "Free the device, and the same command resumes. If a long clip is the cause, cut it up."
             ) from error
         if (goal := self.updater.task.goal) not in result.measures:
             self._rescue()

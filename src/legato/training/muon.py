@@ -6,9 +6,12 @@ Matrices of one shape are stacked, which makes the work a few large products how
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
+
+from legato.oom import retry_on_oom
 
 MOMENTUM = 0.95
 ADAM_RMS = 0.2  # the usual root mean square of an AdamW step at rate 1
@@ -29,14 +32,19 @@ class Muon:
         return {f"muon.{rows}x{columns}": mean for (rows, columns), mean in self._means.items()}
 
     def step(self, rate: float, divisor: Tensor, skip: Tensor) -> None:
-        go, cancelled = 1 - skip, skip.bool()
-        for shape, same in self._pairs.items():
-            weights, mean = [weight for weight, _ in same], self._means[shape]
-            gradient = torch.stack([raw for _, raw in same]).div_(divisor).masked_fill_(cancelled, 0)
-            mean.lerp_(gradient, (go * (1 - MOMENTUM)).to(mean.dtype))
-            change = _orthogonal(gradient.lerp_(mean, MOMENTUM)).mul_(ADAM_RMS * max(shape) ** 0.5)
-            change = change.add_(torch.stack(weights), alpha=self._decay).mul_(go * rate)
-            torch._foreach_sub_(weights, change.unbind())
+        for shape in self._pairs:
+            retry_on_oom(partial(self._step_shape, shape, rate, divisor, skip))
+
+    def _step_shape(self, shape: torch.Size, rate: float, divisor: Tensor, skip: Tensor) -> None:
+        go = 1 - skip
+        weights = [weight for weight, _ in self._pairs[shape]]
+        gradient = torch.stack([raw for _, raw in self._pairs[shape]]).div_(divisor)
+        gradient.masked_fill_(skip.bool(), 0)
+        mean = self._means[shape].lerp(gradient, (go * (1 - MOMENTUM)).to(gradient.dtype))
+        change = _orthogonal(gradient.lerp_(mean, MOMENTUM)).mul_(ADAM_RMS * max(shape) ** 0.5)
+        change = change.add_(torch.stack(weights), alpha=self._decay).mul_(go * rate)
+        self._means[shape].copy_(mean)
+        torch._foreach_sub_(weights, change.unbind())
 
 
 def _orthogonal(matrices: Tensor) -> Tensor:

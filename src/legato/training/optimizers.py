@@ -1,6 +1,7 @@
 """Optimizers whose step can be cancelled by a flag on the device, without the host ever knowing."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Literal
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from legato.oom import retry_on_oom
 from legato.settings import Settings
 from legato.training.muon import Muon
 
@@ -67,7 +69,7 @@ class Optimizer:
         """Step at `factor` times the rate, on the gradients over `divisor`, unless `skip` is 1."""
         rule = {"sgd": self._sgd, "radam": self._radam}.get(self.settings.name, self._adam)
         for group in self._groups:
-            rule(group, factor * self.settings.rate, divisor, skip)
+            retry_on_oom(partial(rule, group, factor * self.settings.rate, divisor, skip))
         if self._muon is not None:
             self._muon.step(factor * self.settings.rate, divisor, skip)
 
@@ -121,20 +123,24 @@ class Optimizer:
         """Liu et al. 2020, with decoupled weight decay. PyTorch's version cannot be cancelled."""
         first, second = self.settings.betas
         go = 1 - skip
-        step = group.steps.add_(go)[0].double().clamp(min=1)
+        step = (group.steps[0] + go).double().clamp(min=1)
         limit = 2 / (1 - second) - 1
         length = limit - 2 * step * second**step / (1 - second**step)
         variance = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
-        adaptive, rectifier = length > 5, (variance * (1 - second**step)).sqrt()
-        size, shrink = go * rate / (1 - first**step), 1 - go * rate * group.decay
-        gradient = (
-            torch.cat([raw.flatten() for raw in group.gradients]).div_(divisor).masked_fill_(skip.bool(), 0)
-        )
+        plain = ~(length > 5)  # too few steps yet to trust the second moment
+        rectifier = (variance * (1 - second**step)).sqrt().masked_fill_(plain, 1)
+        size = go * rate / (1 - first**step) * rectifier
+        shrink = (1 - go * rate * group.decay).to(group.flat.dtype)
+        shares = go * (1 - first), go * (1 - second)
+        gradient = torch.cat([raw.flatten() for raw in group.gradients])
+        gradient.div_(divisor).masked_fill_(skip.bool(), 0)
+        # Nothing is allocated from here on, so a shortage of memory leaves the state whole.
         mean, square = group.flat
-        mean.lerp_(gradient, go * (1 - first))
-        square.lerp_(gradient.square_(), go * (1 - second))
-        root = torch.sqrt(square, out=gradient).add_(self.settings.epsilon).masked_fill_(~adaptive, 1)
-        change = torch.div(mean, root, out=gradient).mul_(size * rectifier.where(adaptive, 1))
+        group.steps.add_(go)
+        mean.lerp_(gradient, shares[0])
+        square.lerp_(gradient.square_(), shares[1])
+        root = torch.sqrt(square, out=gradient).add_(self.settings.epsilon).masked_fill_(plain, 1)
+        change = torch.div(mean, root, out=gradient).mul_(size)
         if group.decay:
-            torch._foreach_mul_(group.weights, shrink.to(change.dtype))
+            torch._foreach_mul_(group.weights, shrink)
         torch._foreach_sub_(group.weights, group.views(change))

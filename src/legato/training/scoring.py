@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from legato.batching.feed import Feed, derive_columns, trimmed
+from legato.batching.pieces import map_within_memory
 from legato.batching.plan import Plan
 from legato.batching.split import Fits
 from legato.distributed.world import World
@@ -65,7 +66,7 @@ class Scorer:
         scores: list[Score] = []
         with self._world.on_any_failure(rescue), evaluating(self._task), torch.no_grad():
             for update in self._feed.updates():
-                scores = [self._merge([*scores, *map(self._score, update)])]
+                scores = [self._merge([*scores, *map_within_memory(self._score, update)])]
                 progress(update.step + 1)
         total = self._merge(self._world.gather(scores[0]))
         measures = {name: part / count if count else nan for name, (part, count) in total.measures.items()}
@@ -76,11 +77,15 @@ class Scorer:
     def exhibits(self, rescue: Callable[[], None]) -> Shown:
         """Of the same few clips. Only the leader needs them, and every rank must call this."""
         found: dict[int, tuple[str, Mapping[str, Exhibit]]] = {}
+
+        def keep(batch: Batch) -> None:
+            pairs = zip(batch.texts, self._task.exhibits(batch), strict=False)
+            found.update(zip(batch.clips.tolist(), pairs, strict=False))
+
         with self._world.on_any_failure(rescue), evaluating(self._task), torch.no_grad():
             if self._world.leads and type(self._task).exhibits is not Task.exhibits:
-                for batch in self._few:
-                    pairs = zip(batch.texts, self._task.exhibits(batch), strict=False)
-                    found |= dict(zip(batch.clips.tolist(), pairs, strict=False))
+                for update in self._few.updates():
+                    map_within_memory(keep, update)
         return [found[clip] for clip in sorted(found)]
 
     def _merge(self, scores: Iterable[Score]) -> Score:

@@ -1,7 +1,6 @@
 """Explains the updates that were skipped because their loss or gradient was not finite."""
 
 import math
-from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from legato.batching.feed import Update
+from legato.batching.pieces import map_within_memory
 from legato.distributed.world import World
 from legato.errors import LegatoError
 from legato.progress import log
@@ -51,8 +52,8 @@ class Skips:
         return None
 
     def _inquire(self, step: int) -> str:
-        batches = (batch for update in self.supply.clip_by_clip(step - 1).updates() for batch in update)
-        clips, layer = find_non_finite(self.updater, batches, self.world)
+        (update,) = self.supply.clip_by_clip(step - 1).updates()
+        clips, layer = find_non_finite(self.updater, update, self.world)
         if not clips:
             return f"No clip fails when tried alone. {self._clips(step)}"
         return f"It fails on {listed(clips)}, first in {layer}."
@@ -62,10 +63,11 @@ class Skips:
         return f"The update's clips are {listed(store.strings('id', clips.tolist()))}."
 
 
-def find_non_finite(updater: Updater, clips: Iterable[Batch], world: World) -> tuple[list[str], str | None]:
+def find_non_finite(updater: Updater, update: Update, world: World) -> tuple[list[str], str | None]:
     """Try a skipped update's clips again, one in each batch: which fail alone, and in which layer first."""
     before = [buffer.clone() for buffer in updater.buffers()]
-    found = [(batch.ids[0], layer) for batch in clips if (layer := _first_layer(updater, batch))]
+    tried = map_within_memory(lambda batch: (batch.ids[0], _first_layer(updater, batch)), update)
+    found = [(name, layer) for name, layer in tried if layer]
     for buffer, old in zip(updater.buffers(), before, strict=True):
         buffer.copy_(old)
     everyone = [pair for pairs in world.gather(found) for pair in pairs]

@@ -14,7 +14,8 @@ from legato.batching import draws
 from legato.batching.feed import Update
 from legato.distributed.exchange import Exchange
 from legato.distributed.world import World
-from legato.errors import LegatoError
+from legato.errors import LegatoError, first_line
+from legato.oom import is_out_of_memory, release_memory, retry_on_oom
 from legato.progress import log
 from legato.task import Batch, Phase, Task
 from legato.trace.events import Cause
@@ -109,6 +110,7 @@ class Updater:
         task.zero_grad()
         # Set when a rank runs out of memory. Updates that the host has queued meanwhile then change nothing.
         self._halted = torch.zeros((), dtype=torch.bool, device=world.device)
+        self._ran_out = False  # on this rank, so the host knows it ahead of the outcomes
 
     def keep_average(self, decay: float | None) -> None:
         """Call once the weights are restored."""
@@ -128,7 +130,12 @@ class Updater:
     def go_on(self) -> None:
         """Call before redoing an update that ran out of memory."""
         self._halted.zero_()
+        self._ran_out = False
+        self._free_memory()
+
+    def _free_memory(self) -> None:
         self.accelerator.forget_graphs()
+        release_memory()
 
     def without_gradient(self) -> list[str]:
         idle = {id(part.parameters[member]) for part in self._parts for member in part.exchange.unreached}
@@ -181,7 +188,7 @@ class Updater:
         recorder.enter(Cause.FORWARD)
         self._seed_dropout(update.step)
         counts = self.task.counts(update.sizes)
-        before = [tensor.clone() for tensor in self._exposed()]
+        before = retry_on_oom(lambda: [tensor.clone() for tensor in self._exposed()])
         trouble = self._halted.clone()
         norms = []
         for part in self._parts:
@@ -194,7 +201,7 @@ class Updater:
             norm, trouble = self._step(part, factor, trouble)
             norms.append(norm)
         for tensor, old in zip(self._exposed(), before, strict=True):
-            tensor.copy_(old.where(trouble, tensor))
+            torch.where(trouble, old, tensor, out=tensor)
         if self.average is not None:
             self.average.update(update.step, trouble)
         self.precision.adapt(trouble & ~self._halted)
@@ -216,8 +223,16 @@ class Updater:
 
     def _accumulate(
         self, part: Part, update: Update, counts: Mapping[str, float], recorder: Recorder
+    ) -> None:
+        """Add up this rank's gradients, or tell all ranks that it is out of memory."""
+        self._ran_out = self._ran_out or not self._try_passes(part, update, counts, recorder)
+        if self._ran_out:
+            part.exchange.notes[OUT_OF_MEMORY].fill_(1)
+
+    def _try_passes(
+        self, part: Part, update: Update, counts: Mapping[str, float], recorder: Recorder
     ) -> bool:
-        """False if this rank ran out of memory."""
+        """Run each micro-batch forward and backward. False if this rank ran out of memory."""
         try:
             recorder.enter(Cause.FORWARD)
             part.exchange.begin()
@@ -226,12 +241,14 @@ class Updater:
                     self._pass(part, batch, counts, recorder, last=number == len(update))
                 if number < len(update):
                     recorder.enter(Cause.FORWARD)
-        except (RuntimeError, MemoryError) as error:
-            if not _out_of_memory(error):
+            return True
+        except Exception as error:
+            if not is_out_of_memory(error):
                 raise
-            part.exchange.notes[OUT_OF_MEMORY].fill_(1)
-            return False
-        return True
+            if not isinstance(error, torch.OutOfMemoryError | MemoryError):
+                log.error(f"This error is taken as a shortage of memory: {first_line(error)}")
+        self._free_memory()
+        return False
 
     def _pass(
         self, part: Part, batch: Batch, counts: Mapping[str, float], recorder: Recorder, last: bool
@@ -287,7 +304,3 @@ class Updater:
 
     def _deliver(self, known: tuple[int, float, float], numbers: Tensor) -> Awaited:
         return Pending(*known, self._names, numbers)
-
-
-def _out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

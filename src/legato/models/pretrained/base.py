@@ -70,6 +70,8 @@ class Origin:
 class PretrainedTask(RecognitionTask):
     """Legato has its own forward passes, for transformers' ones read values back and attend to padding."""
 
+    layer_drops: tuple[str, ...]  # their names in the checkpoint's config
+
     def __init__(
         self, settings: PretrainedSettings, tokenizer: Tokenizer, network: Any, extractor: Any, origin: Origin
     ) -> None:
@@ -119,6 +121,13 @@ class PretrainedTask(RecognitionTask):
     def rate(self, name: str) -> float:
         """One of the checkpoint's dropout rates."""
         return float(getattr(self.config, name)) if self.training else 0.0
+
+    def why_no_segments(self) -> str | None:
+        if self._checkpointing:
+            return "model.checkpointing runs each layer twice"
+        if any(getattr(self.config, drop) for drop in self.layer_drops):
+            return "layer drop runs other layers in each step"
+        return None
 
     def through(
         self, layers: nn.ModuleList, run: Callable[..., Tensor], drop: str, hidden: Tensor, *more: Any

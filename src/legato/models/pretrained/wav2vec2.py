@@ -22,6 +22,7 @@ from legato.ops.dropout import add_dropped, dropout
 from legato.ops.norms import normalise
 from legato.ops.padding import round_length, valid
 from legato.ops.windows import Lengths, Window
+from legato.progress import note_once
 
 HEAD, MASK = ("lm_head.bias", "lm_head.weight"), "wav2vec2.masked_spec_embed"
 DROPOUTS = "hidden_dropout", "attention_dropout", "activation_dropout", "feat_proj_dropout", "final_dropout"
@@ -45,6 +46,8 @@ class Wav2Vec2Settings(PretrainedSettings):
             raise LegatoError(f"{source} lacks {len(lacking)} of wav2vec2's weights, such as {lacking[0]}.")
         if network.config.add_adapter:
             raise LegatoError(f"{source} has an adapter that shortens its output, which Legato cannot run.")
+        if network.config.adapter_attn_dim and texts is not None:
+            note_once(f"{source} has an adapter for each language. Legato loads only its default one.")
         if MASK in fresh:
             nn.init.uniform_(network.wav2vec2.masked_spec_embed)
         if (headless := HEAD[1] in fresh) and texts is None:
@@ -85,6 +88,7 @@ def _fit_output(network: Any, alphabet: Alphabet, kept: int) -> None:
 class Wav2Vec2(PretrainedTask, CtcTask):
     tokenizer: Alphabet
     rows: Tensor
+    layer_drops = ("layerdrop",)
 
     def __init__(
         self, settings: Wav2Vec2Settings, alphabet: Alphabet, network: Any, extractor: Any, origin: Origin

@@ -65,6 +65,7 @@ class WhisperSettings(PretrainedSettings):
 
 class Whisper(PretrainedTask):
     tokenizer: WhisperText
+    layer_drops = "encoder_layerdrop", "decoder_layerdrop"
 
     def __init__(
         self, settings: WhisperSettings, text: WhisperText, network: Any, extractor: Any, origin: Origin
@@ -181,7 +182,8 @@ class Whisper(PretrainedTask):
     def _generate(self, beams: int, times: bool, encoded: Tensor, frames: Tensor) -> list[Heard]:
         """transformers' own search, so that the transcripts are those that its users get."""
         outputs = hub.library().modeling_outputs.BaseModelOutput(last_hidden_state=encoded)
-        options = {"num_beams": beams, **self.tokenizer.asked}
+        # After two timestamps in a row it would otherwise decode again, from features that it lacks.
+        options = {"num_beams": beams, "force_unique_generate_call": True, **self.tokenizer.asked}
         if times:
             options |= {
                 "return_token_timestamps": True,
@@ -194,6 +196,9 @@ class Whisper(PretrainedTask):
         return list(map(self._timed, found["sequences"].tolist(), found["token_timestamps"].tolist()))
 
     def _timed(self, tokens: list[int], ends: list[float]) -> Heard:
+        said = self.tokenizer.after_prompt(tokens)
+        tokens = tokens[said]
+        ends = ends[said]
         parts = self.tokenizer.parts(tokens)
         words = join_words(Word(text, ends[max(0, first - 1)], ends[last]) for text, first, last in parts)
         return Heard(self.tokenizer.decode(tokens), words)

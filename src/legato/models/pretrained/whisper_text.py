@@ -34,6 +34,10 @@ class WhisperText(Tokenizer):
     def decode(self, tokens: Sequence[int]) -> str:
         return normalise(self.inner.decode(tokens, skip_special_tokens=True))
 
+    def after_prompt(self, tokens: Sequence[int]) -> slice:
+        """Where a generated sequence has the model's own tokens."""
+        return slice(tokens.index(self._prompt[-1]) + 1, None)
+
     def parts(self, tokens: Sequence[int]) -> list[tuple[str, int, int]]:
         """Texts with their first and last position. One character may take several tokens."""
         parts, first = [], 0

@@ -6,8 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
+from legato.ops.gate import lanes_for
+
 # The logarithm of zero. A finite one spares the recursions from infinity minus infinity.
 NEVER = tl.constexpr(-1e30)
+
+
+# Lengths are rows of one tensor, at any address. A kernel specialised on that would be built twice.
+LENGTHS = ["all_frames", "all_labels"]
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -18,8 +24,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
 
 
 def lanes(count: int) -> dict[str, int]:
-    """For a kernel that holds `count` values side by side. Few sizes mean few builds."""
-    size = max(128, triton.next_power_of_2(count))
+    """The constants of a kernel that holds `count` values side by side."""
+    size = lanes_for(count)
     return {"LANES": size, "num_warps": min(16, size // 32)}
 
 

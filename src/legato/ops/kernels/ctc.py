@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from legato.ops.kernels.common import NEVER, impossible_but, lanes, launch, log_add, shifted
+from legato.ops.kernels.common import LENGTHS, NEVER, impossible_but, lanes, launch, log_add, shifted
 
 
 class Ctc(torch.autograd.Function):
@@ -43,7 +43,7 @@ def _finite(scores):
     return tl.where(scores < NEVER, NEVER, scores).to(tl.float64)
 
 
-@triton.jit(do_not_specialize=["longest", "classes", "most", "blank"])
+@triton.jit(do_not_specialize=["longest", "classes", "most", "blank"], do_not_specialize_on_alignment=LENGTHS)
 def align(
     scores, targets, all_frames, all_labels, alphas, occupancy, losses,
     longest, classes, most, blank, LANES: tl.constexpr,

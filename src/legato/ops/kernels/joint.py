@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from legato.ops.joint import FAR, Cells
-from legato.ops.kernels.common import NEVER, lanes, launch
+from legato.ops.kernels.common import NEVER, launch
 
 CHUNK = 2**28  # values of a chunk's hidden layer and logits
 GRAIN = 64  # widths are padded to a multiple, which spares the inner loops their masks
+SCAN = 128  # cells of a line that are looked through at once
 PROGRAMS = 256  # that share the weights' gradient: about two for each processor of a large GPU
 
 
@@ -85,7 +86,7 @@ class Joint:
         self, total: Tensor, chunk: Tensor, slots: Tensor, start: int, stride: int, length: int
     ) -> None:
         span = min(512, triton.next_power_of_2(self._width))
-        sizes = {"WIDTH": self._width, "SPAN": span, "LANES": lanes(length)["LANES"]}
+        sizes = {"WIDTH": self._width, "SPAN": span, "SCAN": SCAN}
         grid = len(total), triton.cdiv(self._width, span)
         launch(collect, grid, chunk, slots, total, start, len(chunk), stride, length, **sizes)
 
@@ -252,14 +253,18 @@ def to_hidden(
 @triton.jit(do_not_specialize=["start", "size", "stride", "length"])
 def collect(
     chunk, slots, totals, start, size, stride, length,
-    WIDTH: tl.constexpr, SPAN: tl.constexpr, LANES: tl.constexpr,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, SCAN: tl.constexpr,
 ):  # fmt: skip
     """Sums the chunk's rows along one line of the lattice, whose `length` cells lie `stride` apart."""
-    line, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    line = tl.program_id(0).to(tl.int64)
     slots += line // stride * stride * length + line % stride
-    slot = tl.load(slots + lane * stride, lane < length, -1) - start
-    here = (slot >= 0) & (slot < size)
-    first, last = tl.min(tl.where(here, lane, LANES)), tl.max(tl.where(here, lane, -1))
+    firsts, lasts = tl.zeros((SCAN,), tl.int32) + length, tl.full((SCAN,), -1, tl.int32)
+    for scanned in range(0, length, SCAN):
+        cell = scanned + tl.arange(0, SCAN)
+        slot = tl.load(slots + cell * stride, cell < length, -1) - start
+        here = (slot >= 0) & (slot < size)
+        firsts, lasts = tl.where(here, tl.minimum(firsts, cell), firsts), tl.where(here, cell, lasts)
+    first, last = tl.min(firsts), tl.max(lasts)
     if last < 0:
         return
     column = tl.program_id(1) * SPAN + tl.arange(0, SPAN)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from legato.ops.kernels.common import NEVER, impossible_but, lanes, launch, log_add, shifted
+from legato.ops.kernels.common import LENGTHS, NEVER, impossible_but, lanes, launch, log_add, shifted
 
 
 class Lattice:
@@ -33,7 +33,7 @@ def _diagonal(exits, first, number, row, frames, labels):
     return cell, real, blank, label
 
 
-@triton.jit(do_not_specialize=["rows", "longest"])
+@triton.jit(do_not_specialize=["rows", "longest"], do_not_specialize_on_alignment=LENGTHS)
 def walk(exits, all_frames, all_labels, alphas, flows, totals, rows, longest, LANES: tl.constexpr):
     clip, row = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     frames, labels = tl.load(all_frames + clip).to(tl.int32), tl.load(all_labels + clip).to(tl.int32)

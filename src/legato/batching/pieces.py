@@ -1,0 +1,70 @@
+"""Cuts a micro-batch that did not fit in memory into smaller ones."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from legato.batching.feed import Update
+from legato.oom import is_out_of_memory, release_memory, retry_on_oom
+from legato.task import Batch, Padded
+
+T = TypeVar("T")
+
+
+def map_within_memory(work: Callable[[Batch], T], update: Update) -> list[T]:
+    """The results of `work` on each micro-batch, or on its halves wherever it runs out of memory."""
+    return [result for finish in update.finishers for result in _halving(work, retry_on_oom(finish))]
+
+
+def _halving(work: Callable[[Batch], T], batch: Batch) -> list[T]:
+    if len(batch) == 1:
+        return [retry_on_oom(partial(work, batch))]
+    try:
+        return [work(batch)]
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    release_memory()
+    middle = len(batch) // 2
+    halves = slice(middle), slice(middle, None)
+    return [result for rows in halves for result in _halving(work, _take(batch, rows))]
+
+
+def in_pieces(update: Update, pieces: int) -> Update:
+    """The same update, with each micro-batch cut in so many pieces."""
+    if pieces == 1:
+        return update
+
+    def finish_rows(finish: Callable[[], Batch], rows: slice) -> Batch:
+        return _take(finish(), rows)
+
+    finishers = []
+    counts = []
+    for finish, count in zip(update.finishers, update.clip_counts, strict=True):
+        size = -(-count // pieces)
+        for first in range(0, count, size):
+            finishers.append(partial(finish_rows, finish, slice(first, first + size)))
+            counts.append(min(size, count - first))
+    return replace(update, finishers=finishers, clip_counts=counts)
+
+
+def _take(batch: Batch, rows: slice) -> Batch:
+    def cut(padded: Padded) -> Padded:
+        lengths = padded.host_lengths[rows]
+        return Padded(padded.values[rows, : int(lengths.max())], padded.lengths[rows], lengths)
+
+    audio = cut(Padded(batch.audio, batch.lengths, batch.host_lengths))
+    return replace(
+        batch,
+        clips=batch.clips[rows],
+        ids=batch.ids[rows],
+        texts=batch.texts[rows],
+        audio=audio.values,
+        lengths=audio.lengths,
+        host_lengths=audio.host_lengths,
+        keys=batch.keys[rows],
+        columns={name: cut(column) for name, column in batch.columns.items()},
+        rows=0,
+        host_keys=None if batch.host_keys is None else batch.host_keys[rows],
+    )

@@ -1,0 +1,60 @@
+"""Tells Gloo which network interface leads to the other machines.
+
+By itself Gloo listens on whatever the host's name resolves to. On many Ubuntu machines and in containers that
+is the loopback address, and it ignores NCCL_SOCKET_IFNAME.
+"""
+
+import ipaddress
+import os
+import socket
+from typing import Any
+
+import psutil
+
+from legato.errors import LegatoError
+
+VARIABLE = "GLOO_SOCKET_IFNAME"
+
+
+def choose_gloo_interface(store: Any, host: str, rank: int, ranks: int) -> None:
+    """Set the variable, unless the user has or all ranks are on one machine. `host` serves the `store`."""
+    own = _own_address_towards(host)
+    store.set(f"legato/address-{rank}", own)
+    if os.environ.get(VARIABLE):
+        return
+    addresses = [store.get(f"legato/address-{other}").decode() for other in range(ranks)]
+    if len(set(addresses)) == 1:
+        return
+    if _is_loopback(own):  # the store is on this machine, so the way to it shows no way out
+        own = _own_address_towards(min(addresses, key=_is_loopback))
+    if interface := _interface_with(own):
+        os.environ[VARIABLE] = interface
+
+
+def gloo_failure(rank: int, error: Exception) -> LegatoError:
+    chosen = os.environ.get(VARIABLE) or "not set"
+    cause = str(error).strip().partition("\n")[0]
+    return LegatoError(
+        f"Rank {rank} could not connect to the others through Gloo ({cause}). Set {VARIABLE} to the network "
+        f"interface that joins the machines. It is {chosen}; this one has {', '.join(psutil.net_if_addrs())}."
+    )
+
+
+def _own_address_towards(host: str) -> str:
+    """Connecting a datagram socket only asks the routing table. Nothing is sent."""
+    found = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
+    family, kind, _, _, target = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)
+        return str(probe.getsockname()[0]).partition("%")[0]
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _interface_with(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            return name
+    return None
