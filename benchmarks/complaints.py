@@ -7,13 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import made_up
 from benchmarks.commands import run_legato
 from benchmarks.common import announce, corpus, print_table, scratch
 from benchmarks.doctor_peers import TWO_RANKS, findings, under_doctor
 from benchmarks.hosts import limit, run_on_both, two_hosts
 from benchmarks.links import traced_speed
 from benchmarks.trainers import tally
+from legato.selftest import made_up
 
 WARM_UP = 3
 LINK_MBIT = 15  # the exchange then takes about six times the step, as in the report

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 import legato
-from benchmarks import made_up
 from legato.api.building import model_of, new_task
 from legato.api.screening import check
 from legato.batching.feed import trimmed
@@ -22,6 +21,7 @@ from legato.distributed.devices import device_for
 from legato.doctor.meter import Meter
 from legato.ops.gate import forcing
 from legato.recipes.loading import load_recipe
+from legato.selftest import made_up
 from legato.store.mix import Mix
 from legato.store.packing import open_source
 from legato.trace.events import read_events
@@ -51,7 +51,7 @@ CASES = {
     "tacotron2": Case("tacotron2", 300, 60, {"model.reduction": [[0, 2]]}, compiles=True, longest=10),
     "xtts": Case("xtts", 200, 80, compiles=True, longest=11),
 }
-CHECKPOINTS = {"whisper": made_up.write_whisper_small, "wav2vec2": made_up.write_wav2vec2_base}
+CHECKPOINTS = {"whisper": made_up.write_whisper, "wav2vec2": made_up.write_wav2vec2}
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def test_a_collective_on_a_side_stream_counts_its_bytes_and_makes_no_span(tmp_pa
     monkeypatch.setattr(rank, "Sampler", lambda _: None)
     watched = rank.Rank(0, 2, "nccl")
     watched._use(torch.device("cuda", 0))
-    for current in stream("side"), main:  # noqa: B007 (the mock reads it)
+    for current in stream("side"), main:
         watched.enter(Cause.FORWARD if current is main else Cause.BACKWARD)
         collectives._collective(lambda: watched, "all_gather_single", torch.zeros(25))(None)
     assert watched.facts["traffic"] == {"shards": 200}

@@ -19,6 +19,7 @@ from legato.cli import (
     plan,
     recipes,
     report,
+    selftest,
     speak,
     train,
     transcribe,
@@ -43,6 +44,7 @@ for command in (
     convert.convert,
     recipes.recipes,
     report.report,
+    selftest.selftest,
 ):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(doctor.doctor)

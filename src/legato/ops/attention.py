@@ -1,5 +1,8 @@
 """Scaled dot-product attention, in whichever form is the fastest on the device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -24,3 +27,17 @@ def attend(
     else:
         mixed = functional.scaled_dot_product_attention(query, key, value, bias, rate, causal)
     return mixed.transpose(1, 2).flatten(2)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """From Hopper on PyTorch prefers cuDNN's attention, which takes up to a second to plan each new shape.
+
+    Speech has new shapes in most steps, and decoding has one at every token.
+    """
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)

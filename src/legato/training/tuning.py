@@ -10,6 +10,7 @@ import torch
 from legato.distributed.world import World
 from legato.files import cache_folder
 from legato.machine import keep_freed_memory
+from legato.ops.attention import without_cudnn_attention
 
 RESERVE = 0.05  # of a GPU's memory, for what allocates outside PyTorch: cuFFT, cuBLAS, Triton and NCCL
 KERNEL_CACHES = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
@@ -23,7 +24,7 @@ def tuned_for_training(world: World) -> Iterator[None]:
     keep_freed_memory()
     with ExitStack() as held:
         held.enter_context(_own_kernel_caches(world))
-        held.enter_context(_without_cudnn_attention())
+        held.enter_context(without_cudnn_attention())
         if world.device.type == "cuda":
             _let_segments_grow()
             held.enter_context(_memory_reserve(world.device))
@@ -50,20 +51,6 @@ def _own_kernel_caches(world: World) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-@contextmanager
-def _without_cudnn_attention() -> Iterator[None]:
-    """From Hopper on PyTorch prefers cuDNN's attention, which takes up to a second to plan each new shape.
-
-    Speech has new shapes in most steps, and decoding has one at every token.
-    """
-    before = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def _let_segments_grow() -> None:

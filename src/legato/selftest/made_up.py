@@ -3,13 +3,18 @@
 import json
 import string
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
 
 import legato
+from legato.extras import need
 
-RATE, WORDS, WORDS_PER_SECOND = 16_000, 5000, 2.7
+RATE = 16_000
+WORDS = 5000
+WORDS_PER_SECOND = 2.7
+HEAD = 64  # the width of one attention head, as in the published models
 
 
 def read_speech_lengths(count: int, random: np.random.Generator) -> np.ndarray:
@@ -17,10 +22,10 @@ def read_speech_lengths(count: int, random: np.random.Generator) -> np.ndarray:
     return np.where(random.random(count) < 0.7, random.uniform(12, 16.7, count), random.uniform(2, 13, count))
 
 
-def write_corpus(folder: Path, seconds: np.ndarray) -> Path:
+def write_corpus(folder: Path, seconds: np.ndarray, seed: int = 0) -> Path:
     """Pieces of the demo's speech, under texts of made-up words."""
-    random, demo = np.random.default_rng(0), Path(legato.__file__).parent / "demo_corpus"
-    speech = np.concatenate([soundfile.read(path)[0] for path in sorted(demo.glob("f*.opus"))])
+    random = np.random.default_rng(seed)
+    speech, _ = soundfile.read(Path(legato.__file__).parent / "demo_corpus" / "f1.opus")
     folder.mkdir(parents=True)
     soundfile.write(folder / "speech.wav", speech, RATE)
     words = [
@@ -38,22 +43,23 @@ def write_corpus(folder: Path, seconds: np.ndarray) -> Path:
     return folder / "clips.jsonl"
 
 
-def write_whisper_small(folder: Path) -> Path:
-    """Random weights. Its tokens are bytes, and the rest of the vocabulary is never used."""
-    import transformers
+def write_whisper(folder: Path, layers: int = 12, width: int = 768, vocabulary: int | None = 51_865) -> Path:
+    """Random weights, by default of whisper-small's sizes. Its tokens are bytes; other rows go unused."""
     from tokenizers.pre_tokenizers import ByteLevel
 
+    transformers = need("transformers", "pretrained")
     marks = [f"<|{name}|>" for name in ("endoftext", "startoftranscript", "transcribe", "notimestamps")]
     tokens = {symbol: number for number, symbol in enumerate([*sorted(ByteLevel.alphabet()), *marks])}
     end, start, _, plain = (tokens[mark] for mark in marks)
-    ids = {"eos_token_id": end, "pad_token_id": end, "bos_token_id": end, "decoder_start_token_id": start}
-    sizes = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
+    ids: dict[str, Any] = {"eos_token_id": end, "pad_token_id": end, "bos_token_id": end}
+    ids["decoder_start_token_id"] = start
+    sizes = {"layers": layers, "attention_heads": width // HEAD, "ffn_dim": 4 * width}
     sides = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
-    network = transformers.WhisperForConditionalGeneration(
-        transformers.WhisperConfig(d_model=768, **sides, **ids)
-    )
+    config = transformers.WhisperConfig(d_model=width, vocab_size=vocabulary or len(tokens), **sides, **ids)
+    config.begin_suppress_tokens = None
+    network = transformers.WhisperForConditionalGeneration(config)
     network.generation_config = transformers.GenerationConfig(
-        **ids, is_multilingual=False, no_timestamps_token_id=plain
+        **ids, is_multilingual=False, no_timestamps_token_id=plain, max_length=32
     )
     tokenizer = transformers.WhisperTokenizer(
         tokens, [], additional_special_tokens=marks[1:], pad_token=marks[0]
@@ -63,10 +69,17 @@ def write_whisper_small(folder: Path) -> Path:
     return folder
 
 
-def write_wav2vec2_base(folder: Path) -> Path:
-    import transformers
-
-    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config()).save_pretrained(folder)
+def write_wav2vec2(folder: Path, layers: int = 12, width: int = 768, channels: int = 512) -> Path:
+    """Random weights, by default of wav2vec2-base's sizes."""
+    transformers = need("transformers", "pretrained")
+    config = transformers.Wav2Vec2Config(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        num_attention_heads=width // HEAD,
+        intermediate_size=4 * width,
+        conv_dim=[channels] * 7,
+    )
+    transformers.Wav2Vec2Model(config).save_pretrained(folder)
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
     return folder
 

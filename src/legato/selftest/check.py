@@ -1,0 +1,54 @@
+"""What a check is, what it gets and what it returns. Like the runner, this file needs no PyTorch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Check:
+    """`function` is `module:name`. It is called with a `Context` and the `arguments`, in a new process."""
+
+    name: str
+    function: str
+    arguments: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()  # optional packages, without which it is skipped
+    needs_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class Context:
+    device: "torch.device"
+    folder: Path  # this check's own
+    shared: Path  # for what several checks need, such as a corpus
+    warnings: list[str]  # what Legato has logged so far
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def warned(self, words: str) -> str | None:
+        """The first warning that has these words."""
+        return next((warning for warning in self.warnings if words in warning), None)
+
+
+@dataclass(frozen=True)
+class Passed:
+    note: str  # one line, for people
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+class Failed(Exception):
+    """The check ran, and what it found is wrong."""
+
+
+class Skipped(Exception):
+    """This machine cannot run the check."""
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise Failed(complaint)

@@ -1,0 +1,30 @@
+"""That compiled blocks learn what plain ones do."""
+
+import os
+import shutil
+import time
+
+from legato.selftest.check import Context, Passed, Skipped, require
+from legato.selftest.jobs import repeatable_job, require_same_losses
+
+STEPS = 6
+
+
+def compare_compiled(context: Context) -> Passed:
+    """On a GPU the compiled blocks also run inside CUDA graphs."""
+    if not context.on_gpu and not shutil.which(os.environ.get("CXX", "g++")):
+        raise Skipped("needs a C++ compiler")
+    job = repeatable_job(context)
+    job.run(context.folder / "plain", STEPS)
+    started = time.monotonic()
+    summary = job.run(
+        context.folder / "compiled", STEPS, {"speed.compile": True, "speed.graphs": context.on_gpu}
+    )
+    seconds = time.monotonic() - started
+    fallback = context.warned("goes on without")
+    require(not fallback, str(fallback))
+    difference = require_same_losses(
+        context.folder / "compiled", context.folder / "plain", summary["precision"]
+    )
+    note = f"built in {seconds:.0f} s; losses and gradients within {difference:.0e} of plain ones"
+    return Passed(note, {"difference": difference, "compile_seconds": seconds})

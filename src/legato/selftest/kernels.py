@@ -1,0 +1,83 @@
+"""Each Triton kernel against its reference. Without a GPU they run in Triton's interpreter."""
+
+import os
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from legato.ops import ctc, lattice, relative, transducer
+from legato.ops.gate import TOLERANCE, Gate, examples, seconds_for
+from legato.selftest.check import Context, Passed, Skipped, require
+
+Sizes = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    gate: Gate
+    dtype: torch.dtype  # on a GPU; the interpreter gets float32
+    sizes: list[Sizes]  # on a GPU; the first is that of the shipped recipes, and is timed
+    small: Sizes
+
+
+WIDTHS: list[Sizes] = [(128,), (512,), (2048,)]  # for up to 127, 511 and 2,047 labels
+KERNELS = {
+    "ctc": Kernel(ctc.GATE, torch.float32, WIDTHS, (128,)),
+    "lattice": Kernel(lattice.GATE, torch.float32, WIDTHS, (128,)),
+    "attention": Kernel(relative.GATE, torch.bfloat16, [(4, 36), (8, 64), (4, 128)], (1, 36)),
+    "joint": Kernel(
+        transducer.GATE, torch.bfloat16, [(1024, 320, "tanh"), (5000, 640, "tanh")], (40, 24, "tanh")
+    ),
+}
+
+
+def compare(context: Context, name: str) -> Passed:
+    kernel = KERNELS[name]
+    if not context.on_gpu:
+        os.environ["TRITON_INTERPRET"] = "1"
+        error = _checked_difference(kernel.gate, context.device, torch.float32, kernel.small)
+        return Passed(f"within {error:.0e} of its reference, in Triton's interpreter", {"difference": error})
+    if not kernel.gate.serves(context.device, kernel.dtype):
+        raise Skipped("needs an Ampere GPU or a later one; this one uses plain PyTorch")
+    error = max(
+        _checked_difference(kernel.gate, context.device, kernel.dtype, sizes) for sizes in kernel.sizes
+    )
+    ours, reference = kernel.gate.times(context.device, kernel.dtype, *kernel.sizes[0])
+    note = f"within {error:.0e} of its reference, at {reference / ours:.1f} times the speed"
+    if ours > kernel.gate.allowance * reference:
+        note += ", so training takes the reference"
+    return Passed(note, {"difference": error, "kernel_ms": 1000 * ours, "reference_ms": 1000 * reference})
+
+
+def _checked_difference(gate: Gate, device: torch.device, dtype: torch.dtype, sizes: Sizes) -> float:
+    error = gate.difference(device, dtype, *sizes)
+    allowed = TOLERANCE[dtype]
+    require(
+        error <= allowed, f"differs from its reference by {error:.1e} at {sizes}; {allowed:.0e} is allowed"
+    )
+    return error
+
+
+def time_transducer_loss(context: Context, clips: int = 128) -> Passed:
+    """The joint and the loss, forward and backward, at the sizes of published comparisons."""
+    width = 640
+    classes = 1024
+    generator = torch.Generator().manual_seed(0)
+    frames = torch.randint(227, 245, (clips,), generator=generator)
+    labels = torch.randint(40, 97, (clips,), generator=generator)
+    targets = torch.randint(1, classes, (clips, 96), generator=generator)
+    shapes = (clips, 244, width), (clips, 97, width), (classes, width), (classes,)
+    dtype = torch.float16 if context.on_gpu else torch.float32
+    encoded, predicted, weight, bias = examples(context.device, dtype, *shapes)
+
+    def step() -> torch.Tensor:
+        scaled = weight * width**-0.5
+        losses = transducer.transducer_loss(encoded, predicted, scaled, bias, targets, frames, labels)
+        torch.autograd.grad(losses.mean(), [encoded, predicted, weight, bias])
+        return losses
+
+    require(step().isfinite().all(), "the loss is not finite")
+    speed = clips / statistics.median(seconds_for(step, context.device) for _ in range(5))
+    return Passed(f"{speed:,.0f} clips per second", {"clips_per_second": speed})

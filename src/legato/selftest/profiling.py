@@ -1,0 +1,52 @@
+"""Profiles a few steps of a run: for how long the device worked, and on what."""
+
+from collections import Counter
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from legato.callbacks import Callback, Run
+
+NAMED = 8
+
+
+class StepProfiler(Callback):
+    """A GPU is busy while a kernel or a copy runs, and a CPU while one of PyTorch's operators does."""
+
+    def __init__(self, device: torch.device, steps: range) -> None:
+        self.steps = steps
+        self.busy_seconds = 0.0  # stays 0 where profiling a GPU is not allowed
+        self.costliest: dict[str, float] = {}  # names, with their shares of that time
+        self._device = device
+        activity = ProfilerActivity.CUDA if device.type == "cuda" else ProfilerActivity.CPU
+        self._profile = profile(activities=[activity])
+
+    def on_step(self, run: Run) -> None:
+        if run.step not in (self.steps.start - 1, self.steps[-1]):
+            return
+        torch.get_device_module(self._device).synchronize(self._device)
+        if run.step < self.steps.start:
+            self._profile.start()
+        else:
+            self._profile.stop()
+            self._add_up()
+
+    def _add_up(self) -> None:
+        """Time in which several events overlap goes to the one that began first."""
+        assert self._profile.profiler is not None
+        events = self._profile.profiler.kineto_results.events()
+        if self._device.type == "cuda":
+            work = [event for event in events if event.device_type() == DeviceType.CUDA]
+        else:
+            work = [event for event in events if event.name().startswith("aten::")]
+        nanoseconds: Counter[str] = Counter()
+        covered = 0
+        for event in sorted(work, key=lambda event: event.start_ns()):
+            nanoseconds[event.name()[:80]] += max(0, event.end_ns() - max(covered, event.start_ns()))
+            covered = max(covered, event.end_ns())
+        total = nanoseconds.total()
+        self.busy_seconds = total / 1e9
+        self.costliest = {
+            name: round(part / total, 3) for name, part in nanoseconds.most_common(NAMED) if part
+        }

@@ -1,0 +1,33 @@
+"""That two ranks learn what one does."""
+
+import torch
+
+from legato.callbacks import Callback, Run
+from legato.errors import LegatoError
+from legato.selftest.check import Context, Passed, Skipped
+from legato.selftest.jobs import repeatable_job, require_same_losses
+from legato.trace.events import rank_file, read_events
+
+STEPS = 6
+
+
+class _StayOnOwnGpu(Callback):
+    def on_end(self, run: Run) -> None:
+        if run.rank and torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(0):
+            raise LegatoError(f"Rank {run.rank} has a CUDA context on GPU 0, which takes memory there.")
+
+
+def compare_two_ranks(context: Context) -> Passed:
+    """Through NCCL on two GPUs, or through Gloo on a CPU."""
+    if context.on_gpu and torch.cuda.device_count() < 2:
+        raise Skipped("needs two GPUs")
+    job = repeatable_job(context)
+    one = context.folder / "one"
+    two = context.folder / "two"
+    summary = job.run(two, STEPS, callbacks=[_StayOnOwnGpu()], ranks=2, validate=True)
+    job.run(one, STEPS)
+    difference = require_same_losses(two, one, summary["precision"])
+    gbit = next(iter(read_events(rank_file(two / "trace", 0))))["gbit"]
+    link = f"{'NCCL' if context.on_gpu else 'Gloo'} at {gbit:,.1f} Gbit/s"
+    note = f"losses and gradients within {difference:.0e} of one rank's, through {link}"
+    return Passed(note, {"difference": difference, "gbit": gbit})

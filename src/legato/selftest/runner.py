@@ -1,0 +1,108 @@
+"""Runs each check in a process of its own, so that a crash or a hang hides nothing else."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from legato import __version__
+from legato.selftest.catalogue import DEVICE
+from legato.selftest.check import Check
+
+GRACE = 3.0  # seconds past its limit, in which a process prints its stack and ends itself
+DEVICE_SECONDS = 120.0  # a first import from a network disk is slow, however short the checks' limit
+OUTPUT_CHARACTERS = 6000  # that are kept of a failed check
+# With these a check would take itself for one rank of the job in which the command was typed.
+RANK_VARIABLES = "RANK", "WORLD_SIZE", "SLURM_PROCID", "OMPI_COMM_WORLD_SIZE"
+
+Result = dict[str, Any]
+
+
+def run_checks(checks: Sequence[Check], seconds: float, show: Callable[[Result], None]) -> Result:
+    """The report on `checks`, each of which may take `seconds`. `show` gets it whenever it has grown."""
+    report: Result = {"legato": __version__, "device": "unknown", "machine": {}, "checks": []}
+    with tempfile.TemporaryDirectory(prefix="legato-selftest-") as name:
+        shared = Path(name)
+        described = _run(DEVICE, shared, max(seconds, DEVICE_SECONDS))
+        if described["status"] == "passed":
+            report |= {"device": described["note"], "machine": described["figures"]}
+        else:
+            report["checks"].append(described)
+        show(report)
+        for check in checks:
+            lack = _lack(check, report["machine"])
+            skipped = {"name": check.name, "status": "skipped", "seconds": 0.0, "note": lack}
+            report["checks"].append(skipped if lack else _run(check, shared, seconds))
+            show(report)
+    return report
+
+
+def _lack(check: Check, machine: Result) -> str | None:
+    if check.needs_gpu and not machine.get("gpus"):
+        return "needs a GPU"
+    missing = [package for package in check.needs if find_spec(package) is None]
+    return f"needs {' and '.join(missing)}" if missing else None
+
+
+def _run(check: Check, shared: Path, seconds: float) -> Result:
+    folder = shared / "checks" / check.name
+    folder.mkdir(parents=True)
+    words = [shared, folder, seconds, check.function, *check.arguments]
+    started = time.monotonic()
+    status = _run_worker([str(word) for word in words], shared, folder / "output", seconds + GRACE)
+    elapsed = time.monotonic() - started
+    verdict = folder / "result.json"
+    if status == 0 and verdict.exists():
+        result = json.loads(_anonymous(verdict.read_text()))
+    elif elapsed >= seconds:
+        result = {"status": "failed", "note": f"did not end within {seconds:g} s (--seconds)"}
+    elif status < 0:
+        result = {"status": "failed", "note": f"crashed with {signal.Signals(-status).name}"}
+    else:
+        result = {"status": "failed", "note": f"exited with status {status}, and gave no result"}
+    if result["status"] == "failed":
+        result["output"] = _anonymous((folder / "output").read_text(errors="replace"))[-OUTPUT_CHARACTERS:]
+    return {"name": check.name, "status": result["status"], "seconds": round(elapsed, 1)} | result
+
+
+def _run_worker(words: list[str], shared: Path, output: Path, seconds: float) -> int:
+    """Its exit status. Whatever it has started ends with it."""
+    environment = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
+    environment |= {
+        "LEGATO_CACHE": str(shared / "cache"),
+        "TRITON_CACHE_DIR": str(shared / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(shared / "inductor"),
+        "HF_HUB_OFFLINE": "1",
+    }
+    command = [sys.executable, "-m", "legato.selftest.worker", *words]
+    with output.open("wb") as file:
+        worker = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            env=environment,
+            start_new_session=True,
+        )
+    try:
+        with suppress(subprocess.TimeoutExpired):
+            worker.wait(seconds)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGKILL)
+    with suppress(subprocess.TimeoutExpired):  # a process that is stuck in the GPU's driver may never end
+        worker.wait(GRACE)
+    return -signal.SIGKILL if worker.returncode is None else worker.returncode
+
+
+def _anonymous(text: str) -> str:
+    """Without the name of the user's home folder, since the report is for sending."""
+    return text.replace(f"{Path.home()}/", "~/")

@@ -1,0 +1,50 @@
+"""The process of one check: `python -m legato.selftest.worker SHARED FOLDER SECONDS FUNCTION ARGUMENT...`"""
+
+import faulthandler
+import json
+import logging
+import pkgutil
+import sys
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from legato.errors import first_line
+from legato.progress import log
+from legato.selftest.check import Context, Failed, Skipped
+
+
+class _Keeper(logging.Handler):
+    def __init__(self, messages: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._messages = messages
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._messages.append(record.getMessage())
+
+
+def main(shared: str, folder: str, seconds: str, function: str, *arguments: str) -> None:
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(float(seconds), exit=True)
+    warnings: list[str] = []
+    log.addHandler(_Keeper(warnings))
+    result: dict[str, Any]
+    try:
+        import torch
+
+        device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        context = Context(device, Path(folder), Path(shared), warnings)
+        result = {"status": "passed"} | asdict(pkgutil.resolve_name(function)(context, *arguments))
+    except Skipped as reason:
+        result = {"status": "skipped", "note": str(reason)}
+    except Failed as complaint:
+        result = {"status": "failed", "note": str(complaint)}
+    except Exception as error:
+        traceback.print_exc()
+        result = {"status": "failed", "note": first_line(error)}
+    (Path(folder) / "result.json").write_text(json.dumps(result | {"warnings": warnings}, ensure_ascii=False))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
