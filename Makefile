@@ -5,13 +5,16 @@ PIP = -m pip install --quiet --disable-pip-version-check
 BENCHMARKS = plan feed packing scale disks links scaling local_learning endurance doctor doctor_peers ctc transducer demo an4 \
 	streaming arithmetic whisper wav2vec2 joint step tacotron xtts speaking complaints
 
-.PHONY: demo test test-peers test-wheel lint bench bench-gpu
+.PHONY: demo test test-kernels test-peers test-wheel lint bench bench-gpu
 
 demo: $(VENV)/.run
 	$(VENV)/bin/legato demo
 
 test: $(VENV)/.dev
 	$(VENV)/bin/pytest
+
+test-kernels: $(VENV)/.dev
+	$(VENV)/bin/pytest --numprocesses auto tests/kernels_built.py
 
 test-peers: $(PEERS)/.peers
 	$(PEERS)/bin/python $(PIP) pytest hypothesis

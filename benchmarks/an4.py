@@ -29,6 +29,7 @@ def learn(recipe: str, seed: int, out: Path) -> tuple[float, list[str]]:
         f"{wer:.1%}",
         clock(run.seconds),
         f"{summary['time']['data']:.2%}",
+        f"{summary['time']['optimizer']:.1%}",
     )
     return wer, [recipe, str(seed), *figures, summary["precision"]]
 
@@ -59,7 +60,7 @@ def transcribe_long(models: dict[str, Path], folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="a folder for the runs, which are otherwise removed")
     options = parser.parse_args()
     announce("AN4 from scratch", "torch")
@@ -68,8 +69,9 @@ def main() -> None:
         for recipe in *RECIPES, PRUNED:
             results = [learn(recipe, seed, runs / f"{recipe}-{seed}") for seed in range(options.seeds)]
             rows += [row for _, row in results]
-            rows.append([recipe, "mean", "", f"{statistics.mean(wer for wer, _ in results):.1%}", "", "", ""])
-        print_table(["Recipe", "Seed", "Valid WER", "Test WER", "Wall time", "Waiting", "Precision"], rows)
+            rows.append([recipe, "mean", "", f"{statistics.mean(wer for wer, _ in results):.1%}", *[""] * 4])
+        header = "Recipe", "Seed", "Valid WER", "Test WER", "Wall time", "Waiting", "Optimizer", "Precision"
+        print_table(header, rows)
         transcribe_long({recipe: runs / f"{recipe}-0" for recipe in RECIPES}, folder)
 
 

@@ -1,12 +1,15 @@
 """What every benchmark needs: the corpora, a fresh process, and a table."""
 
+import io
 import multiprocessing
 import os
-import platform
 import re
+import statistics
+import subprocess
 import sys
+import tarfile
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -16,6 +19,9 @@ from typing import Any, TypeVar
 from legato.machine import granted_cores
 
 T = TypeVar("T")
+
+# What `legato.train` sets for itself. Every process of a benchmark gets it, so that the peers gain as much.
+ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_THRESHOLD_": str(2**28)}
 
 
 def corpus(name: str) -> Path:
@@ -27,7 +33,11 @@ def corpus(name: str) -> Path:
 
 @contextmanager
 def scratch() -> Iterator[Path]:
-    """A temporary folder, which also holds the cache: no benchmark profits from an earlier one."""
+    """A temporary folder, which also holds the cache: no benchmark profits from an earlier one.
+
+    The processes that start from here on have the same allocator settings.
+    """
+    os.environ.update(ALLOCATOR)
     with tempfile.TemporaryDirectory(prefix="legato-bench-") as folder:
         os.environ["LEGATO_CACHE"] = str(Path(folder) / "cache")
         yield Path(folder)
@@ -39,6 +49,40 @@ def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
         return pool.submit(function, *arguments).result()
 
 
+@contextmanager
+def source_of(revision: str, folder: Path) -> Iterator[None]:
+    """Within it, a fresh process imports Legato as it was at this commit."""
+    home = folder / f"legato-{revision}"
+    if not home.exists():
+        archive = subprocess.run(
+            ["git", "archive", revision, "src"], stdout=subprocess.PIPE, check=True
+        ).stdout
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(home, filter="data")
+    sys.path.insert(0, str(home / "src"))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(home / "src"))
+
+
+def in_turn(sides: Mapping[str, Callable[[int], T]], rounds: int) -> dict[str, list[T]]:
+    """Each side's result in each round, whose number it gets. Every other round runs them backwards."""
+    results: dict[str, list[T]] = {name: [] for name in sides}
+    for number in range(rounds):
+        for name in list(sides)[:: -1 if number % 2 else 1]:
+            results[name].append(sides[name](number))
+    return results
+
+
+def with_range(values: Sequence[float], digits: int) -> str:
+    """The median, and the range of several."""
+    median, low, high = (
+        f"{value:.{digits}f}" for value in (statistics.median(values), min(values), max(values))
+    )
+    return f"{median} ({low} to {high})" if len(values) > 1 else median
+
+
 def memory_mb(field: str = "VmHWM") -> float:
     """This process's peak resident memory, or with "VmRSS" its present one. Linux only."""
     found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
@@ -47,12 +91,10 @@ def memory_mb(field: str = "VmHWM") -> float:
 
 
 def announce(title: str, *packages: str) -> None:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    bf16 = "with" if info.exists() and "_bf16" in info.read_text() else "without"
+    from legato.selftest.device import processor_name  # an earlier commit's process imports this file too
+
     versions = "".join(f", {package} {version(package)}" for package in packages)
-    processor = found[1] if found else platform.machine()
-    print(f"{title}\n{processor}, {granted_cores()} cores {bf16} bf16{versions}\n")
+    print(f"{title}\n{processor_name()}, {granted_cores()} cores{versions}\n")
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

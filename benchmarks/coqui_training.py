@@ -1,6 +1,7 @@
 """The peer: a model of coqui-tts under its Trainer. Its loader and its saving are not timed."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -64,6 +65,7 @@ def time_trainer(
         def update_training_dashboard_logger(self, **_):
             pass
 
+    gc.freeze()  # as in Legato
     logging.disable(logging.WARNING)
     with contextlib.suppress(_Enough), contextlib.redirect_stdout(sys.stderr):
         options = TrainerArgs(grad_accum_steps=accumulate)

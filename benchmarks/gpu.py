@@ -1,20 +1,19 @@
-"""Legato on one NVIDIA GPU, with no corpus and no network: the kernels, every family, the transducer loss.
+"""Legato on one NVIDIA GPU, with no corpus and no network: each family's speed, and the transducer loss's.
 
 Without a GPU it runs the same steps at a small size, which shows only that they work.
 """
 
 import argparse
 import sys
+import traceback
 from pathlib import Path
 
 import torch
 
 from benchmarks import gpu_families, joint
-from benchmarks.common import announce, print_table, scratch
+from benchmarks.common import announce, in_fresh_process, print_table, scratch
 from benchmarks.gpu_families import CASES, Case
 from legato.distributed.devices import device_for, device_name
-from legato.ops import ctc, lattice, relative, transducer
-from legato.ops.gate import TOLERANCE
 
 PUBLISHED = "Published for an H100, in clips per second: Flash RNN-T 4,226 (3.0 GiB), Apex 3,395, NeMo 1,412."
 SMALL = {
@@ -22,24 +21,20 @@ SMALL = {
 }
 
 
-def check_kernels(device: torch.device) -> bool:
-    trials = [(ctc, torch.float32, ()), (lattice, torch.float32, ())]
-    for half in [torch.bfloat16, torch.float16] if torch.cuda.get_device_capability(device)[0] >= 8 else []:
-        trials += [(relative, half, (4, 36)), (transducer, half, (1024, 640, "tanh"))]
-    errors = [
-        (module.GATE, dtype, module.GATE.difference(device, dtype, *sizes)) for module, dtype, sizes in trials
-    ]
-    rows = [
-        [gate.name, str(dtype), f"{error:.1e}", f"{TOLERANCE[dtype]:.0e}"] for gate, dtype, error in errors
-    ]
-    print_table(["Kernel", "Type", "Differs from its twin by", "Allowed"], rows)
-    return all(error <= TOLERANCE[dtype] for _, dtype, error in errors)
-
-
-def time_families(names: list[str], folder: Path, gpu: bool) -> None:
+def time_families(names: list[str], folder: Path, gpu: bool) -> list[str]:
+    """Each in its own process, so that one failure ends no other. Returns those that failed."""
+    failed = []
     for name, case in (CASES if gpu else SMALL).items():
-        if name in names:
-            print_table(gpu_families.HEADER, gpu_families.compare(name, case, folder, 1000 if gpu else 16))
+        if name not in names:
+            continue
+        try:
+            rows = in_fresh_process(gpu_families.compare, name, case, folder, 1000 if gpu else 16)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+        else:
+            print_table(gpu_families.HEADER, rows)
+    return failed
 
 
 def time_loss(device: torch.device) -> None:
@@ -55,7 +50,7 @@ def time_loss(device: torch.device) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parts = ["kernels", *CASES, "loss"]
+    parts = [*CASES, "loss"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     chosen, device = parser.parse_args().only, device_for()
     gpu = device.type == "cuda"
@@ -63,12 +58,12 @@ def main() -> None:
         f"On {device_name(device)}" + ("" if gpu else ", at a small size: these figures mean nothing"),
         "torch",
     )
-    if gpu and "kernels" in chosen and not check_kernels(device):
-        sys.exit("A kernel differs from its twin.")
     with scratch() as folder:
-        time_families(chosen, folder, gpu)
+        failed = time_families(chosen, folder, gpu)
     if "loss" in chosen:
         time_loss(device)
+    if failed:
+        sys.exit(f"These failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

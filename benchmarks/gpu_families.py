@@ -18,6 +18,7 @@ from legato.api.building import model_of, new_task
 from legato.api.screening import check
 from legato.batching.feed import trimmed
 from legato.distributed.devices import device_for
+from legato.distributed.world import World
 from legato.doctor.meter import Meter
 from legato.ops.gate import forcing
 from legato.recipes.loading import load_recipe
@@ -25,6 +26,7 @@ from legato.selftest import made_up
 from legato.store.mix import Mix
 from legato.store.packing import open_source
 from legato.trace.events import read_events
+from legato.training.tuning import tuned_for_training
 
 HEADER = ["Recipe", "Update, s", "Loop", "Audio seconds per second", "Ratio", "Idle", "Peak GB"]
 SHAPES = 12  # fewer than a long run has, so that the warm-up meets them all; they pad a little more
@@ -95,7 +97,11 @@ def with_plain_loop(case: Case, source: Path, settings: dict, out: Path) -> Time
     batches = list(legato.Feed(clips, plan, steps=few, device=device, columns=task.columns()))
     weights = [weight for weight in task.parameters() if weight.requires_grad]
     optimizer, half = torch.optim.AdamW(weights, 1e-4, fused=True), _half(device)
-    with forcing(False), closing(Meter(out / "machine.jsonl", os.getpid())):
+    with (
+        tuned_for_training(World(device)),
+        forcing(False),
+        closing(Meter(out / "machine.jsonl", os.getpid())),
+    ):
         for _ in range(2):  # the second time, every shape is known
             began = time.time()
             for batch in batches:
@@ -130,9 +136,10 @@ def compare(name: str, case: Case, folder: Path, clips: int) -> list[list[str]]:
     if case.recipe in CHECKPOINTS:
         settings["model.pretrained"] = str(CHECKPOINTS[case.recipe](folder / case.recipe))
     rounded = settings | {"speed.graphs": gpu, "speed.shapes": SHAPES}
-    sides = {"plain": (with_plain_loop, settings), "Legato": (with_legato, rounded)}
+    sides = {"plain": (with_plain_loop, settings), "Legato": (with_legato, settings)}
+    sides["Legato, graphs"] = with_legato, rounded
     if case.compiles:
-        sides["Legato, compiled"] = with_legato, rounded | {"speed.compile": True}
+        sides["Legato, graphs, compiled"] = with_legato, rounded | {"speed.compile": True}
     rows, plain = [], 0.0
     for side, (run, keys) in sides.items():
         gc.collect()

@@ -1,17 +1,18 @@
 """The peer: Hugging Face's Trainer with stored features, fused AdamW, and nothing logged or saved."""
 
 import argparse
-import itertools
+import gc
 import statistics
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import legato
-from benchmarks.common import in_fresh_process, memory_mb, print_table
-from benchmarks.training import Measured, time_recipe
+from benchmarks.common import in_fresh_process, in_turn, memory_mb
+from benchmarks.training import Measured, fastest_precision, report, time_recipe
 
 NAMES = {"whisper-tiny": "openai/whisper-tiny", "wav2vec2": "facebook/wav2vec2-base-960h"}
 CLIPS, WARM_UP = 8, 1  # in an update; and updates
@@ -28,9 +29,9 @@ class Job:
 
 def parse_options(runs: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--speed", nargs="*", default=["bf16", "fp32"], help="precisions")
+    parser.add_argument("--speed", nargs="*", default=[fastest_precision()], help="precisions")
     parser.add_argument("--learn", nargs="*", default=runs, help=f"of {', '.join(runs)}")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="a folder for the runs, which are otherwise removed")
     return parser.parse_args()
 
@@ -121,6 +122,7 @@ def train_peer(job: Job, at_once: int) -> Measured:
     extractor = transformers.AutoFeatureExtractor.from_pretrained(NAMES[job.recipe])  # it names the input
     trainer = Counting(model, arguments, collate, rows, processing_class=extractor, callbacks=[Clock()])
     trainer.remove_callback(transformers.PrinterCallback)
+    gc.freeze()  # as in Legato
     trainer.train()
     (start, before), (end, after) = marks[WARM_UP - 1], marks[-1]
     # Its few updates of Whisper may have drawn longer or shorter clips, at the same cost.
@@ -130,26 +132,17 @@ def train_peer(job: Job, at_once: int) -> Measured:
 
 def compare(job: Job, ours: dict[str, tuple[int, dict]], passes: tuple[int, ...], rounds: int) -> None:
     """`ours` has the steps and the settings of each of Legato's rows."""
-    results: dict[str, list[Measured]] = {}
-    numbers = itertools.count()
-    for _ in range(rounds):
-        for name, (steps, settings) in ours.items():
-            run, settings = (
-                job.folder / f"{job.precision}-{next(numbers)}",
-                settings | {"precision": job.precision},
-            )
-            measured = in_fresh_process(time_recipe, job.recipe, job.store, run, WARM_UP, steps, settings)
-            results.setdefault(name, []).append(measured)
-        for at_once in passes:
-            results.setdefault(f"Trainer, {at_once} clips a pass", []).append(
-                in_fresh_process(train_peer, job, at_once)
-            )
-    speeds = {
-        name: statistics.median(one.audio_per_second for one in found) for name, found in results.items()
-    }
-    best = max(speed for name, speed in speeds.items() if name not in ours)
-    rows = [
-        [name, job.precision, f"{speed:.1f}", f"{speed / best:.2f}", f"{results[name][-1].peak_mb:,.0f}"]
-        for name, speed in speeds.items()
-    ]
-    print_table(["Trainer", "Precision", "Audio seconds per second", "Ratio", "Peak MB"], rows)
+
+    def train_ours(name: str, number: int) -> Measured:
+        steps, settings = ours[name]
+        run = job.folder / f"{name}-{job.precision}-{number}"
+        settings = settings | {"precision": job.precision}
+        return in_fresh_process(time_recipe, job.recipe, job.store, run, WARM_UP, steps, settings)
+
+    def train_theirs(at_once: int, _: int) -> Measured:
+        return in_fresh_process(train_peer, job, at_once)
+
+    peers = {f"Trainer, {at_once} clips a pass": partial(train_theirs, at_once) for at_once in passes}
+    results = in_turn({name: partial(train_ours, name) for name in ours} | peers, rounds)
+    print(f"In {job.precision}:\n")
+    report(results, max(peers, key=lambda name: statistics.median(x.audio_per_second for x in results[name])))

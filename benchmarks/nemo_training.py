@@ -1,5 +1,6 @@
 """The peer: NeMo's modules in a bare loop, without Lightning's overhead, fed by Lhotse."""
 
+import gc
 import os
 import time
 import warnings
@@ -28,14 +29,34 @@ class Clips(torch.utils.data.Dataset):
         return *collate_audio(cuts), padded, torch.tensor([len(row) for row in tokens])
 
 
+class TransducerLoss:
+    """torchaudio's, in the form that NeMo's joint calls. NeMo's own is for Numba on a GPU."""
+
+    reduction = None
+
+    def __init__(self, blank: int) -> None:
+        self.blank = blank
+
+    def __call__(
+        self, log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor
+    ) -> Tensor:
+        from torchaudio.functional import rnnt_loss
+
+        numbers = (part.int().contiguous() for part in (targets, input_lengths, target_lengths))
+        return rnnt_loss(log_probs.float(), *numbers, self.blank, reduction="none")
+
+    def reduce(self, losses: list[Tensor], _lengths: list[Tensor]) -> Tensor:
+        return torch.cat(losses).mean()
+
+
 class Model(nn.Module):
     """Legato's sizes and regularisation. Attention dropout is off, because Legato's encoder has none."""
 
-    def __init__(self, head: str, classes: int) -> None:
+    def __init__(self, head: str, classes: int, sub_batch: int) -> None:
         from nemo.collections.asr import losses, modules
 
         super().__init__()
-        self.head, self.blank = head, classes
+        self.head = head
         self.features = modules.AudioToMelSpectrogramPreprocessor(window_size=0.025, features=80, pad_to=0)
         self.masks = modules.SpectrogramAugmentation(1, 10, freq_width=27, time_width=0.05)
         self.encoder = modules.ConformerEncoder(
@@ -47,11 +68,14 @@ class Model(nn.Module):
         else:
             self.decoder = modules.RNNTDecoder({"pred_hidden": JOINT, "pred_rnn_layers": 1}, classes)
             sizes = {"encoder_hidden": WIDTH, "pred_hidden": JOINT, "joint_hidden": JOINT}
-            self.joint = modules.RNNTJoint({**sizes, "activation": "tanh"}, classes, log_softmax=False)
+            in_sub_batches = {"fuse_loss_wer": True, "fused_batch_size": sub_batch}
+            self.joint = modules.RNNTJoint(
+                {**sizes, "activation": "tanh"}, classes, log_softmax=False, **in_sub_batches
+            )
+            self.joint.set_loss(TransducerLoss(classes))
+            self.joint.set_wer(object())  # it insists on one, which no step here calls
 
     def forward(self, audio: Tensor, samples: Tensor, tokens: Tensor, lengths: Tensor) -> Tensor:
-        from torchaudio.functional import rnnt_loss
-
         with torch.autocast("cpu", enabled=False):
             features, frames = self.features(input_signal=audio, length=samples)
         features = self.masks(input_spec=features, length=frames)
@@ -61,8 +85,13 @@ class Model(nn.Module):
             return self.ctc(log_probs=scores, targets=tokens, input_lengths=frames, target_lengths=lengths)
         with torch.autocast("cpu", enabled=False):  # as in Legato: the fused LSTM is the faster
             predicted = self.decoder(targets=tokens, target_length=lengths)[0]
-        logits = self.joint(encoder_outputs=encoded[..., : int(frames.max())], decoder_outputs=predicted)
-        return rnnt_loss(logits.float(), tokens.int(), frames.int(), lengths.int(), self.blank)
+        return self.joint(
+            encoder_outputs=encoded,
+            decoder_outputs=predicted,
+            encoder_lengths=frames,
+            transcripts=tokens,
+            transcript_lengths=lengths,
+        )[0]
 
 
 def batches(job: Job, pieces: sentencepiece.SentencePieceProcessor) -> Iterator[tuple[Tensor, ...]]:
@@ -82,7 +111,7 @@ def set_up(job: Job) -> tuple[Model, Iterator[tuple[Tensor, ...]], Callable]:
     """The model, its batches, and the function that updates it with one."""
     warnings.simplefilter("ignore")
     pieces = sentencepiece.SentencePieceProcessor(str(job.run / "model" / "pieces.model"))
-    source, model = batches(job, pieces), Model(job.head, pieces.get_piece_size()).train()
+    source, model = batches(job, pieces), Model(job.head, pieces.get_piece_size(), job.sub_batch).train()
     for layer in model.encoder.layers if job.compiled else ():
         layer.compile(dynamic=True)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.01, fused=True)
@@ -103,6 +132,7 @@ def train(job: Job) -> Measured:
     import nemo.collections.asr  # noqa: F401 (so that its memory counts as imports)
 
     imports, (model, source, update) = memory_mb("VmRSS"), set_up(job)
+    gc.freeze()  # as in Legato
     steps = []
     for _ in range(job.warm_up + job.steps):
         started = time.perf_counter()

@@ -4,19 +4,29 @@ import argparse
 import logging
 import math
 import statistics
-import timeit
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import legato
-from benchmarks.common import announce, corpus, in_fresh_process, memory_mb, print_table, scratch
+from benchmarks.common import (
+    announce,
+    corpus,
+    in_fresh_process,
+    in_turn,
+    memory_mb,
+    print_table,
+    scratch,
+    source_of,
+    with_range,
+)
 from legato.trace.events import Cause, read_events
 from legato.training.checkpoints import Checkpoints
 from legato.training.precision import choose_precision
 
-GFLOP_PER_SECOND = 2.4  # of audio, in the forward and backward passes of Conformer-S with a CTC head
+PEER = "NeMo with Lhotse"
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Job:
     steps: int
     compiled: bool = False
     band: int | None = None
+    sub_batch: int = 1  # clips that NeMo's joint takes at once
 
 
 @dataclass(frozen=True)
@@ -97,61 +108,72 @@ def compare(head: str, steps: int) -> None:
     parser.add_argument("--batch-seconds", type=float, default=56)
     parser.add_argument("--steps", type=int, default=steps)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--sub-batch", type=int, default=1, help="clips that NeMo's joint takes at once")
     parser.add_argument("--compiled", action="store_true", help="also both sides under torch.compile")
+    parser.add_argument("--against", metavar="COMMIT", help="also Legato as it was then")
     options = parser.parse_args()
-    precision = options.precision
-    title = f"Conformer-S, {head}: LibriSpeech, {options.batch_seconds:g} s per update, {precision}"
+    title = f"Conformer-S, {head}: LibriSpeech, {options.batch_seconds:g} s per update, {options.precision}"
     announce(title, "torch", "nemo_toolkit", "lhotse", "torchaudio")
-    ours = {"Legato": {}} | ({"Legato, pruned": {"band": 5}} if head == "transducer" else {})
-    peers: dict[str, dict] = {"NeMo with Lhotse": {}}
-    for sides in (ours, peers) if options.compiled else ():
-        sides |= {
-            f"{name}, compiled": keys | {"compiled": True, "warm_up": 8} for name, keys in sides.items()
-        }
-    results: dict[str, list[Measured]] = {name: [] for name in ours | peers}
     with scratch() as folder:
-        for number in range(options.rounds):
-            job = Job(
-                head,
-                corpus("librispeech/train"),
-                folder / str(number),
-                precision,
-                options.batch_seconds,
-                3,
-                options.steps,
-            )
-            for name, keys in ours.items():
-                results[name].append(in_fresh_process(train_legato, replace(job, run=job.run / name, **keys)))
-            for name, keys in peers.items():
-                results[name].append(
-                    in_fresh_process(train_peer, replace(job, run=job.run / "Legato", **keys))
-                )
-    report(results, "NeMo with Lhotse")
-    rate = matrix_rate(precision)
-    best = max(statistics.median(one.audio_per_second for one in results[name]) for name in ours)
-    share = (
-        f" Legato's best row reaches {best * GFLOP_PER_SECOND / rate:.0%} of that." if head == "ctc" else ""
-    )
-    print(f"Large matrix products run at {rate:.0f} GFLOP/s here.{share}")
+        source = corpus("librispeech/train")
+        job = Job(head, source, folder, options.precision, options.batch_seconds, 3, options.steps)
+        results = in_turn(_sides(replace(job, sub_batch=options.sub_batch), options), options.rounds)
+    report(results, PEER)
+    if options.against:
+        report({name: results[name] for name in ("Legato", options.against)}, options.against)
+    if head == "ctc":
+        _print_matrix_share(results["Legato"], options.precision)
 
 
-def matrix_rate(precision: str) -> float:
-    square = torch.randn(2048, 2048, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    return 2 * 2048**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=20)) / 1e9
+def _sides(job: Job, options: argparse.Namespace) -> dict:
+    def ours(name: str, job: Job, number: int) -> Measured:
+        return in_fresh_process(train_legato, replace(job, run=job.run / f"{name}-{number}"))
+
+    def peer(job: Job, _: int) -> Measured:
+        return in_fresh_process(train_peer, replace(job, run=job.run / "Legato-0"))
+
+    def earlier(number: int) -> Measured:
+        with source_of(options.against, job.run):
+            return ours("earlier", job, number)
+
+    sides = {"Legato": partial(ours, "Legato", job)}
+    if options.against:
+        sides[options.against] = earlier
+    sides[PEER] = partial(peer, job)
+    if job.head == "transducer":
+        sides["Legato, pruned"] = partial(ours, "pruned", replace(job, band=5))
+    if options.compiled:
+        compiled = replace(job, compiled=True, warm_up=8)
+        sides["Legato, compiled"] = partial(ours, "compiled", compiled)
+        sides[f"{PEER}, compiled"] = partial(peer, compiled)
+    return sides
+
+
+def _print_matrix_share(rounds: list[Measured], precision: str) -> None:
+    from legato.selftest.device import matrix_gflops
+    from legato.selftest.families import CONFORMER_GFLOP
+
+    rate = matrix_gflops(torch.device("cpu"), precision)
+    share = statistics.median(one.audio_per_second for one in rounds) * CONFORMER_GFLOP / rate
+    print(f"Large matrix products run at {rate:.0f} GFLOP/s here. Legato reaches {share:.0%} of that.")
 
 
 def report(results: dict[str, list[Measured]], baseline: str) -> None:
-    rows, base = [], statistics.median(one.audio_per_second for one in results[baseline])
+    """Medians and ranges over the rounds. A ratio is taken within each round."""
+    rows = []
     for name, rounds in results.items():
-        speeds = sorted(one.audio_per_second for one in rounds)
-        figures = [(x.audio_per_second, x.peak_mb, x.peak_mb - x.imports_mb, x.waiting) for x in rounds]
-        speed, peak, own, waiting = map(statistics.median, zip(*figures, strict=True))
-        spread = f"{speed:.1f}" + (f" ({speeds[0]:.1f} to {speeds[-1]:.1f})" if len(speeds) > 1 else "")
+        speeds = [one.audio_per_second for one in rounds]
+        ratios = [
+            speed / base.audio_per_second for speed, base in zip(speeds, results[baseline], strict=True)
+        ]
+        figures = [(one.peak_mb, one.peak_mb - one.imports_mb, one.waiting) for one in rounds]
+        peak, own, waiting = map(statistics.median, zip(*figures, strict=True))
+        ratio = "1" if name == baseline else with_range(ratios, 2)
         memory = f"{peak:,.0f}", f"{own:,.0f}"
         rows.append(
-            [name, f"{rounds[0].parameters:,}", spread, f"{speed / base:.2f}", *memory, f"{waiting:.2%}"]
+            [name, f"{rounds[0].parameters:,}", with_range(speeds, 1), ratio, *memory, f"{waiting:.2%}"]
         )
-    header = [
+    header = (
         "Trainer",
         "Parameters",
         "Audio seconds per second",
@@ -159,5 +181,5 @@ def report(results: dict[str, list[Measured]], baseline: str) -> None:
         "Peak MB",
         "Beyond imports",
         "Waiting",
-    ]
+    )
     print_table(header, rows)

@@ -9,7 +9,7 @@ import transformers
 import legato
 from benchmarks.commands import run_legato
 from benchmarks.common import announce, corpus, print_table, scratch
-from benchmarks.hf_training import NAMES, Job, compare, parse_options
+from benchmarks.hf_training import CLIPS, NAMES, Job, compare, parse_options
 from legato.progress import clock
 
 NAME = NAMES["wav2vec2"]
@@ -55,7 +55,7 @@ def main() -> None:
         store = legato.pack(corpus("an4/train.jsonl"), folder / "train")
         for precision in options.speed:
             job = Job("wav2vec2", store.path, folder, precision, 10)
-            compare(job, {"Legato": (10, {})}, (8,), options.rounds)
+            compare(job, {"Legato": (10, {"batch.clips": CLIPS})}, (8,), options.rounds)
         for recipe in options.learn:
             transfer(folder, (options.keep or folder) / recipe, recipe)
 

@@ -40,7 +40,7 @@ def train_peer(folder: Path, layers: int, precision: str) -> Measured:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--layers", type=int, default=8, help="XTTS v2 has 30")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     options, results = parser.parse_args(), {}
     announce(
         f"XTTS with {options.layers} layers: LJSpeech, {CLIPS * PASSES} clips per update",

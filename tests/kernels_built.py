@@ -1,4 +1,4 @@
-"""Builds each kernel for three generations of GPU, as its trial launches it. test_kernels.py runs this."""
+"""Builds every kernel for each generation of GPU, as its trial launches it. `make test-kernels` runs this."""
 
 import pytest
 import torch
@@ -7,24 +7,54 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from legato.ops import ctc, lattice, relative, transducer
-from legato.ops.gate import forcing
+from legato.ops.gate import LANES, forcing
+from legato.recipes.files import shipped
+from legato.recipes.loading import load_recipe
 
 TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
-SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}  # 80 stands for the smaller 86 and 89 too
+# The most that one block may ask for, from the table of compute capabilities in CUDA's programming guide.
+SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
+CHARACTERS = 29
+LARGE_JOINT = 5000, 640, "tanh"
+
+
+def shipped_sizes():
+    """Of attention and of the joint, in every shipped recipe that has them."""
+    heads, joints = set(), set()
+    for name in shipped():
+        model = load_recipe(name).model
+        if model.family.startswith("conformer"):
+            heads.add((model.encoder.heads, model.encoder.width // model.encoder.heads))
+        if model.family == "conformer-transducer":
+            classes = CHARACTERS if model.text.tokenizer == "characters" else model.text.pieces
+            joints.add((classes, model.joint, "tanh"))
+    return sorted(heads), sorted(joints)
+
+
+HEADS, JOINTS = shipped_sizes()
+CASES = [
+    *((module, (lanes,)) for module in (ctc, lattice) for lanes in LANES),
+    *((relative, sizes) for sizes in (*HEADS, (4, 16), (4, 32), (8, 64), (4, 128))),
+    *((transducer, sizes) for sizes in (*JOINTS, LARGE_JOINT)),
+]
 
 
 def build(kernel, arguments, constants, generation):
     options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
     kinds = [f"*{TYPES.get(one.dtype, 'i64')}" if torch.is_tensor(one) else "i32" for one in arguments]
     signature = dict(zip(kernel.arg_names, kinds, strict=False)) | dict.fromkeys(constants, "constexpr")
-    aligned = {(n,): [["tt.divisibility", 16]] for n, one in enumerate(arguments) if torch.is_tensor(one)}
+    aligned = {
+        (number,): [["tt.divisibility", 16]]
+        for number, (one, parameter) in enumerate(zip(arguments, kernel.params, strict=False))
+        if torch.is_tensor(one) and not parameter.do_not_specialize_on_alignment
+    }
     source = ASTSource(kernel, signature, constants, aligned)
     return triton.compile(source, target=GPUTarget("cuda", generation, 32), options=options)
 
 
-@pytest.mark.parametrize("generation", SHARED_BYTES)
+@pytest.mark.parametrize("generation", SHARED_KB)
 @pytest.mark.parametrize(
-    ("module", "sizes"), [(ctc, ()), (lattice, ()), (relative, (4, 12)), (transducer, (1024, 320, "tanh"))]
+    ("module", "sizes"), CASES, ids=lambda value: getattr(value, "__name__", str(value)).rpartition(".")[2]
 )
 def test_a_kernel_builds_and_fits_in_shared_memory(monkeypatch, module, sizes, generation):
     built = []
@@ -36,7 +66,10 @@ def test_a_kernel_builds_and_fits_in_shared_memory(monkeypatch, module, sizes, g
         monkeypatch.setattr(f"legato.ops.kernels.{name}.launch", launch)
     half = torch.float16 if generation == 75 else torch.bfloat16
     with forcing(True):
-        module._trial(torch.device("cpu"), half if sizes else torch.float32, *sizes)
-    assert built and all(
-        one.asm["cubin"] and one.metadata.shared <= SHARED_BYTES[generation] for one in built
-    )
+        module._trial(torch.device("cpu"), torch.float32 if module in (ctc, lattice) else half, *sizes)
+    assert built and all(one.asm["cubin"] for one in built)
+    assert {
+        one.name: one.metadata.shared for one in built if one.metadata.shared > 1024 * SHARED_KB[generation]
+    } == {}
+    if module in (ctc, lattice):
+        assert {one.src.constants[(len(one.src.fn.arg_names) - 1,)] for one in built} == set(sizes)

@@ -7,7 +7,7 @@ from synthetic import SMALL
 import legato
 from legato.decoding.greedy import MOST_PER_FRAME, greedy_ctc, greedy_transducer
 from legato.models.conformer.encoder import RelativeAttention
-from legato.ops.relative import attend_by_distance, sinusoids
+from legato.ops.relative import attend_by_distance, attend_by_formula, choose, sinusoids
 from legato.recipes.loading import load_recipe
 from legato.text.tokenizers import Characters
 
@@ -98,3 +98,26 @@ def test_batched_transducer_decoding_equals_one_frame_at_a_time(blank_bias):
         expected.append(tokens)
     assert any(expected)
     assert tokens_of(greedy_transducer(task, encoded, frames)) == expected
+
+
+@pytest.mark.parametrize("frames", [1, 7, 200, 301])
+def test_banded_attention_has_the_gradients_of_its_formula(frames):
+    torch.manual_seed(0)
+    shapes = (2, frames, 3, 2, 4), (2, 8), (2 * frames, 8)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    attend, padding = choose(torch.tensor([frames, frames // 2]), frames, torch.float64, 2, 4)
+    results = attend(*inputs, padding), attend_by_formula(*inputs, padding)
+    torch.testing.assert_close(*([x, *torch.autograd.grad(x.sin().sum(), inputs)] for x in results))
+
+
+def test_the_encoder_in_bf16_has_about_the_gradients_of_fp32():
+    encoder = build("ctc", **{"model.encoder.kernel": 8}).encoder
+    features, frames = torch.randn(2, 1024, 20), torch.tensor([1024, 700])
+    # PyTorch itself sums a norm's gradients in bf16.
+    weights = [weight for name, weight in encoder.named_parameters() if "norm" not in name]
+    gradients = []
+    for half in False, True:
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            loss = encoder(features, frames)[0].float().sin().sum()
+        gradients.append(torch.autograd.grad(loss, weights))
+    assert all((half - full).norm() < 0.1 * full.norm() for full, half in zip(*gradients, strict=True))

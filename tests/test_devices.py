@@ -10,7 +10,6 @@ import pynvml
 import pytest
 import torch
 from synthetic import SMALL
-from torch.utils._python_dispatch import TorchDispatchMode
 from toys import Gan, Troubled, TwoTerms
 
 import legato
@@ -26,6 +25,7 @@ from legato.models.xtts.starting import STAND_IN
 from legato.models.xtts.task import Frozen, Xtts
 from legato.ops.gate import forcing
 from legato.recipes.loading import load_recipe
+from legato.selftest.waits import WithoutFusedOptimizers
 from legato.text.tokenizers import Characters
 from legato.trace.recorder import Recorder
 from legato.training.optimizers import OptimizerSettings
@@ -33,16 +33,6 @@ from legato.training.precision import Precision, choose_precision
 from legato.training.update import Updater
 
 META = torch.device("meta")
-aten = torch.ops.aten
-
-
-class Shims(TorchDispatchMode):
-    """Stands in for the operators that have no meta form. Any other read of a value raises."""
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.overloadpacket in (aten._fused_adam_, aten._fused_adamw_, aten._fused_sgd_):
-            return None
-        return operator(*args, **kwargs or {})
 
 
 def scratch(name, settings=None):
@@ -90,7 +80,7 @@ def step_on_meta(task, store, folder, optimizer="adamw", precision="fp32"):
     update, settings = next(feed.updates()), OptimizerSettings(name=optimizer)
     terms = list(task.counts(update.sizes))
     updater = Updater(task.to(META), terms, settings, Precision(precision, META), World(META), seed=0)
-    with forcing(True), Shims(), closing(Recorder(folder / "trace.jsonl", 0)) as recorder:
+    with forcing(True), WithoutFusedOptimizers(), closing(Recorder(folder / "trace.jsonl", 0)) as recorder:
         return updater(update, 1.0, recorder)
 
 

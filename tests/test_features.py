@@ -70,3 +70,19 @@ def test_masks_drawn_together_are_independent():
     first, second = drop(ones), drop.add(torch.zeros(999, 111), ones, 0.5)
     assert (first.mean().item(), second.mean().item()) == pytest.approx((1, 0.5), abs=0.005)
     assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.04, abs=0.003)
+
+
+def test_a_mask_depends_on_the_seed_and_not_on_the_masks_before_it():
+    def mask(seed):
+        torch.manual_seed(seed)
+        return dropout(torch.ones(5000), 0.37)
+
+    first = mask(1)
+    dropout(torch.ones(3_000_000), 0.37)  # the pool grows
+    assert torch.equal(mask(1), first) and not torch.equal(mask(2), first)
+
+
+def test_every_position_is_dropped_as_often():
+    torch.manual_seed(0)
+    shares = torch.stack([dropout(torch.ones(50), 0.25) == 0 for _ in range(4000)]).float().mean(0)
+    assert shares.tolist() == pytest.approx([0.25] * 50, abs=0.03)

@@ -7,7 +7,7 @@ import torch
 from synthetic import RATE, tone
 
 import legato
-from legato.batching.speed import change_speed, lengths_at_speed
+from legato.batching.speed import _filters, _ratio, change_speed, lengths_at_speed
 
 
 def test_the_ranks_together_get_every_clip_once_padded_with_zeros(store):
@@ -57,3 +57,9 @@ def test_speed_perturbation_equals_soxr(speed):
     theirs = soxr.resample(audio, RATE * speed, RATE)
     assert abs(len(ours) - len(theirs)) <= 1
     np.testing.assert_allclose(ours[200:10_000], theirs[200:10_000], atol=2e-3)
+
+
+@pytest.mark.parametrize("speed", [0.9, 1.1])
+def test_no_tap_of_the_resampler_makes_denormal_products(speed):
+    filters, _ = _filters(*_ratio(speed), torch.device("cpu"))
+    assert (filters[filters != 0].abs() / 32768).min() > torch.finfo(torch.float32).tiny

@@ -1,4 +1,4 @@
-"""The Triton kernels without a GPU. Triton picks its mode on import, so each mode has its own process."""
+"""The Triton kernels without a GPU. Triton picks its mode on import, so that has its own process."""
 
 import os
 import subprocess
@@ -14,8 +14,7 @@ from legato.ops.gate import Gate
 GPU = torch.device("cuda", 0)
 
 
-@pytest.mark.parametrize(("module", "interpret"), [("interpreted", "1"), ("built", "0")])
-def test_kernels(module, interpret):
+def test_kernels_in_the_interpreter():
     pytest.importorskip("triton")
     command = [
         sys.executable,
@@ -23,9 +22,9 @@ def test_kernels(module, interpret):
         "pytest",
         "-q",
         "--tb=short",
-        Path(__file__).parent / f"kernels_{module}.py",
+        Path(__file__).parent / "kernels_interpreted.py",
     ]
-    environment = os.environ | {"TRITON_INTERPRET": interpret}
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]
 

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from legato.training import muon
 from legato.training.optimizers import Optimizer, OptimizerSettings
 from legato.training.precision import GROW_AFTER, Precision
 from legato.training.schedule import ScheduleSettings
@@ -63,3 +64,33 @@ def test_the_fp16_scale_halves_on_overflow_and_doubles_after_a_calm():
     for _ in range(GROW_AFTER):
         precision.adapt(torch.tensor(False))
     assert precision.scale == first
+
+
+def test_muon_every_third_step_moves_as_pytorchs_does_at_those_steps():
+    torch.manual_seed(0)
+    ours, theirs = (torch.nn.Parameter(torch.ones(6, 16)) for _ in range(2))
+    gradient = torch.zeros(6, 16)
+    settings = OptimizerSettings(name="muon", rate=0.01, weight_decay=0.1, muon_every=3)
+    optimizer, oracle = Optimizer([ours], [gradient], settings), ORACLES["muon"]([theirs])
+    for step in range(12):
+        theirs.grad = gradient.normal_().clone()
+        oracle.param_groups[0]["lr"] = 0.03 if step % 3 == 0 else 0.0
+        optimizer.step(1.0, torch.tensor(1.0), torch.tensor(0.0), step)
+        oracle.step()
+    assert (ours - theirs).norm() < 0.03 * (theirs - 1).norm()
+
+
+def test_a_dead_units_momentum_ends_at_zero():
+    gradient = torch.ones(2, 3)
+    optimizer = Optimizer([torch.nn.Parameter(torch.ones(2, 3))], [gradient], OptimizerSettings(name="muon"))
+    for _ in range(700):
+        optimizer.step(1.0, torch.tensor(1.0), torch.tensor(0.0))
+        gradient[0] = 0
+    assert optimizer.state()["muon.2x3"][0].tolist() == [[0] * 3, pytest.approx([1] * 3)]
+
+
+@pytest.mark.parametrize(("major", "expected"), [(7, torch.float32), (8, torch.bfloat16)])
+def test_muon_iterates_in_bf16_on_a_gpu_that_has_it(monkeypatch, major, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    assert muon.iteration_type(torch.device("cuda"), torch.float32) == expected
+    assert muon.iteration_type(torch.device("cpu"), torch.float32) == torch.float32

@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from synthetic import read_lines
+import torch
+from synthetic import SMALL, last_weights, read_lines
 
 import legato
 from legato.recipes.loading import load_recipe
@@ -62,3 +63,21 @@ def test_the_trace_gives_a_report(old, cli, name):
     report = json.loads(cli("report", old / name, "--json").out)
     assert [report["steps"], report["ranks"]] == EXPECTED[f"{name}_report"]
     assert name == "run" or report["findings"][0]["kind"] == EXPECTED["finding"]
+
+
+def test_a_run_from_before_a_recipe_was_retuned_resumes_with_its_own_settings(store, tmp_path):
+    def train(out, steps, **more):
+        settings = SMALL | {"train.steps": steps, "schedule.name": "constant", "schedule.warmup": 0} | more
+        legato.train("conformer-ctc-tiny", store, out=tmp_path / out, settings=settings)
+
+    train("unbroken", 9, optimizer={"muon_every": 1})
+    train("old", 3, optimizer={"muon_every": 1})
+    stored = tmp_path / "old" / "recipe.yaml"
+    stored.write_text(stored.read_text().replace("  muon_every: 1\n", ""))  # as the first release wrote it
+    for steps in 6, 9:
+        train("old", steps)
+    torch.testing.assert_close(
+        last_weights(tmp_path / "old"), last_weights(tmp_path / "unbroken"), rtol=0, atol=0
+    )
+    with pytest.raises(legato.LegatoError, match=r"optimizer\.muon_every is 1 there and 2 here"):
+        train("old", 12, optimizer={"muon_every": 2})

@@ -30,6 +30,8 @@ FREE_KEYS = (
     "augment.noise.source",
     "augment.rooms.source",
 )
+# A release has changed these in a shipped recipe. A run that began earlier keeps the values that it stored.
+RETUNED_KEYS = ("optimizer.muon_every",)
 BYSTANDERS = (".log", ".out", ".err", PARTIAL)  # a shell or Slurm may have opened its log here already
 
 
@@ -62,14 +64,24 @@ class RunFolder:
     def claimed(self) -> bool:
         return (self.path / HEADER).is_file()
 
+    def begun_with(self, recipe: Recipe) -> dict[str, Any]:
+        """The run's own values for the retuned keys in which `recipe` differs from it."""
+        if not self.claimed:
+            return {}
+        then, now = self._keys_beside(recipe)
+        return {key: then[key] for key in RETUNED_KEYS if then[key] != now[key]}
+
+    def _keys_beside(self, recipe: Recipe) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The stored recipe's keys, and those of `recipe`."""
+        self._header()  # a newer format is a better explanation than its unknown keys
+        stored = load_recipe(self.path / RECIPE)
+        return dict(flatten(stored.model_dump(mode="json"))), dict(flatten(recipe.model_dump(mode="json")))
+
     def check_recipe(self, recipe: Recipe) -> None:
         """Refuse a folder that holds anything but a run of this recipe."""
         if not self.claimed:
             return self._check_empty()
-        self._header()  # a newer format is a better explanation than its unknown keys
-        then, now = (
-            dict(flatten(r.model_dump(mode="json"))) for r in (load_recipe(self.path / RECIPE), recipe)
-        )
+        then, now = self._keys_beside(recipe)
         for key in sorted({*then, *now}, key=lambda key: (key != "model.family", key)):
             if then.get(key) != now.get(key) and not key.startswith(FREE_KEYS):
                 raise self._foreign(f"recipe: {key} is {then.get(key)!r} there and {now.get(key)!r} here")

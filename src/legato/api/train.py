@@ -12,10 +12,12 @@ import torch
 
 from legato.api.budget import agreed
 from legato.api.own import build, own_task
+from legato.api.run_folder import RunFolder
 from legato.api.running import SAME_COMMAND, run
 from legato.api.setup import Request, Setup, set_up
 from legato.api.summary import summarise
 from legato.callbacks import Callback, Logger
+from legato.cluster import place
 from legato.corpus.source import PathLike
 from legato.distributed.devices import share_of_cores
 from legato.distributed.launch import launch
@@ -28,6 +30,7 @@ from legato.files import fingerprint, full_disk, write_json
 from legato.progress import log
 from legato.recipes.files import CODE_KEYS, PATH_KEYS, flatten
 from legato.recipes.loading import load_recipe
+from legato.recipes.schema import Recipe
 from legato.store.packing import Source
 from legato.task import Task
 from legato.training.checkpoints import WEIGHTS, checkpoint_path, load_weights
@@ -56,7 +59,7 @@ def train(
     """
     _check_kinds(task, callbacks, loggers)
     own, name = (None, task) if isinstance(task, str | os.PathLike) else (task, None)
-    recipe = load_recipe(name, settings)
+    recipe = _recipe_for(name, dict(flatten(settings or {})), RunFolder(Path(out)))
     sources = list(train) if isinstance(train, list | tuple) else [cast(Source, train)]
     if not sources:
         raise LegatoError("Name at least one corpus to train on.")
@@ -69,6 +72,15 @@ def train(
         log.info(f"Stopped and saved at step {summary['steps']}. The same command resumes.")
         raise KeyboardInterrupt
     return summary
+
+
+def _recipe_for(name: PathLike | None, settings: dict[str, Any], folder: RunFolder) -> Recipe:
+    """A better default in a shipped recipe applies to new runs. One that resumes keeps its own."""
+    recipe = load_recipe(name, settings)
+    kept = {key: value for key, value in folder.begun_with(recipe).items() if key not in settings}
+    if kept and not place().rank:
+        log.info(f"The run keeps {', '.join(f'{key}={value}' for key, value in kept.items())}, as it began.")
+    return load_recipe(name, kept | settings) if kept else recipe
 
 
 def _check_kinds(task: Any, callbacks: Sequence[Any], loggers: Sequence[Any]) -> None:

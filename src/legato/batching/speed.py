@@ -36,7 +36,11 @@ def _filters(down: int, up: int, device: torch.device) -> tuple[Tensor, int]:
     reach = int(np.ceil(ZERO_CROSSINGS / cutoff))
     distance = (np.arange(-reach, down + reach)[:, None] - np.arange(up) * down / up) * cutoff
     window = np.cos(np.pi / 2 * np.clip(distance / ZERO_CROSSINGS, -1, 1)) ** 2
-    filters = torch.from_numpy((cutoff * np.sinc(distance) * window).astype(np.float32))
+    taps = cutoff * np.sinc(distance) * window
+    taps[np.abs(taps) < 1e-12] = (
+        0  # products with rounding's leftovers are denormal, and thirty times as slow
+    )
+    filters = torch.from_numpy(taps.astype(np.float32))
     return (filters.pin_memory() if device.type == "cuda" else filters).to(device, non_blocking=True), reach
 
 

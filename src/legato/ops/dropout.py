@@ -2,9 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+OFFSETS = 2**18  # at which a CPU's mask may start in its pool
+
+_pools: dict[tuple[float, torch.dtype], Tensor] = {}
 
 
 def add_dropped(base: Tensor, branch: Tensor, rate: float, scale: float = 1.0) -> Tensor:
@@ -22,13 +27,13 @@ def dropout(values: Tensor, rate: float) -> Tensor:
 
 
 class Dropouts:
-    """Those of one block, in order, on (rows, width) values. A CPU draws all their masks at once."""
+    """Those of one block, in order, on (rows, width) values. A CPU picks their masks beforehand."""
 
     def __init__(self, rate: float, like: Tensor, rows: int, widths: Sequence[int]) -> None:
-        self._rate, self._masks = rate, []
+        self._rate = rate
+        self._masks = []
         if rate and like.device.type == "cpu":
-            pieces = _cpu_mask(rows * sum(widths), like, rate).split([rows * width for width in widths])
-            self._masks = [piece.view(rows, width) for piece, width in zip(pieces, widths, strict=True)]
+            self._masks = [_cpu_mask(rows * width, like, rate).view(rows, width) for width in widths]
 
     def __call__(self, values: Tensor) -> Tensor:
         return values * self._masks.pop(0) if self._masks else dropout(values, self._rate)
@@ -40,18 +45,36 @@ class Dropouts:
 
 
 def _cpu_mask(count: int, like: Tensor, rate: float) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _opaque_window(like.detach(), count, rate)
+    return _window(like, count, rate)
+
+
+def _window(like: Tensor, count: int, rate: float) -> Tensor:
+    """A mask of `count` values: a view of one long random mask, from a random offset.
+
+    PyTorch's CPU dropout draws a number for each value, on one thread, and keeps every mask for the backward
+    pass. This draws one number and keeps nothing.
+    """
+    key = rate, like.dtype
+    if key not in _pools or len(_pools[key]) < count + OFFSETS:
+        _pools[key] = _long_mask(count * 5 // 4 + OFFSETS, *key)
+    offset = int(torch.randint(OFFSETS, (), device="cpu"))
+    return _pools[key][offset : offset + count]
+
+
+def _long_mask(size: int, rate: float, dtype: torch.dtype) -> Tensor:
+    """Each begins with every shorter one, so a resumed run gets the masks of an unbroken one."""
+    draws = np.random.PCG64(0).random_raw(-(-size // 4)).view(np.uint16)
     dropped = min(round(rate * 2**16), 2**16 - 1)
-    draws = _opaque_draws(like.detach(), count) if torch.compiler.is_compiling() else _draws(like, count)
-    return draws.ge_(dropped - 2**15).to(like.dtype).mul_(2**16 / (2**16 - dropped))
+    with torch.inference_mode(False):
+        return torch.from_numpy(draws >= dropped).to(dtype).mul_(2**16 / (2**16 - dropped))
 
 
-def _draws(like: Tensor, count: int) -> Tensor:
-    """PyTorch's CPU dropout draws one number per value, on one thread. Here each draw serves four."""
-    return like.new_empty(-(-count // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)[:count]
+@torch.library.custom_op("legato::dropout_mask", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
+def _opaque_window(like: Tensor, count: int, rate: float) -> Tensor:
+    """The compiler cannot trace the pool, and its own draws are slower."""
+    return _window(like, count, rate).clone()
 
 
-# The compiler cannot trace those draws, and its own are slower.
-_opaque_draws = torch.library.custom_op(
-    "legato::draws", _draws, mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
-)
-_opaque_draws.register_fake(lambda like, count: like.new_empty(count, dtype=torch.int16))
+_opaque_window.register_fake(lambda like, count, rate: like.new_empty(count))

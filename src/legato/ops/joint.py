@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +11,20 @@ from torch.nn import functional
 # Values in a tile's widest tensor: a CPU wants them in its cache, a GPU wants few launches.
 CPU_TILE, GPU_TILE = 2**20, 2**26
 FAR = -1e4  # the log-probability of leaving a cell that was not computed
+ALIGNMENT = 8  # of a width in 16 bits, for the matrix units
 
-# Each activation in place, and its gradient from the incoming gradient and the activation's output.
-ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
-    "tanh": (torch.tanh_, torch.ops.aten.tanh_backward),
-    "relu": (torch.relu_, lambda gradient, output: gradient * (output > 0)),
-    "sigmoid": (torch.sigmoid_, torch.ops.aten.sigmoid_backward),
-    "identity": (lambda values: values, lambda gradient, _: gradient),
+
+class Activation(NamedTuple):
+    in_place: Callable[[Tensor], Tensor]
+    gradient: Callable[[Tensor, Tensor], Tensor]  # from the incoming gradient and the activation's output
+    gives_one: float  # an input for which it is exactly 1
+
+
+ACTIVATIONS = {
+    "tanh": Activation(torch.tanh_, torch.ops.aten.tanh_backward, 50.0),
+    "relu": Activation(torch.relu_, lambda gradient, output: gradient * (output > 0), 1.0),
+    "sigmoid": Activation(torch.sigmoid_, torch.ops.aten.sigmoid_backward, 50.0),
+    "identity": Activation(lambda values: values, lambda gradient, _: gradient, 1.0),
 }
 
 
@@ -28,41 +36,58 @@ class Cells:
 
 
 class Joint:
-    """`inputs` are `encoded`, `predicted`, `weight` and `bias`. Products run in `dtype`, and sums in more."""
+    """`inputs` are `encoded`, `predicted`, `weight` and `bias`. Products run in `dtype`, and sums in more.
+
+    The bias becomes the weight of one more hidden unit, which is always 1. So neither adding it nor summing
+    its gradient takes a pass over the logits.
+    """
 
     def __init__(self, inputs: Sequence[Tensor], activation: str, dtype: torch.dtype) -> None:
-        encoded, predicted, self._weight, self._bias = (tensor.to(dtype) for tensor in inputs)
-        self._encoded, self._predicted = encoded.flatten(0, 1), predicted.flatten(0, 1)
-        self._activate, self._differentiate = ACTIVATIONS[activation]
+        encoded, predicted, weight, bias = (tensor.to(dtype) for tensor in inputs)
+        self._activate, self._differentiate, gives_one = ACTIVATIONS[activation]
+        self._width = weight.shape[1]
+        spare = -(self._width + 1) % ALIGNMENT if dtype.itemsize == 2 else 0
+        frames = functional.pad(encoded.flatten(0, 1), (0, 1 + spare), value=gives_one)
+        labels = functional.pad(predicted.flatten(0, 1), (0, 1 + spare))
+        self._sides = torch.cat([frames, labels])  # a cell's input is the sum of two of these rows
+        self._frames = len(frames)
+        self._weight = torch.cat([weight, bias[:, None], weight.new_zeros(len(weight), spare)], 1)
         self._sums = torch.promote_types(dtype, torch.float32)
 
     def exits(self, cells: Cells) -> Tensor:
         """(B, U + 1, T, 2): the log-probabilities of the blank and of the next label."""
-        kept = self._bias.new_full((cells.wanted.numel() + 1, 2), FAR, dtype=self._sums)
-        for positions, _, label_rows, _, logits in self._tiles(cells):
-            log_probabilities = logits.log_softmax(1, dtype=self._sums)
-            kept.index_copy_(0, positions, log_probabilities.gather(1, cells.tokens[label_rows]))
+        kept = self._weight.new_full((cells.wanted.numel() + 1, 2), FAR, dtype=self._sums)
+        for positions, _, tokens, _, logits in self._tiles(cells):
+            torch.log_softmax(logits, 1, out=logits)
+            kept.index_copy_(0, positions, logits.gather(1, tokens))
         return kept[:-1].view(*cells.wanted.shape, 2)
 
     def gradients(self, cells: Cells, flows: Tensor) -> list[Tensor]:
         """Of the inputs, flattened, given minus the gradient of the exits."""
-        inputs = self._encoded, self._predicted, self._weight, self._bias
-        encoded, predicted, weight, bias = totals = [x.new_zeros(x.shape, dtype=self._sums) for x in inputs]
+        sides = torch.zeros_like(self._sides, dtype=self._sums)
+        weight = torch.zeros_like(self._weight, dtype=self._sums)
         flows = functional.pad(flows.view(-1, 2), (0, 0, 0, 1))
-        for positions, frame_rows, label_rows, hidden, logits in self._tiles(cells):
+        for positions, pairs, tokens, hidden, logits in self._tiles(cells):
             flow = flows.index_select(0, positions)
-            to_logits = logits.softmax(1, dtype=self._sums).mul_(flow.sum(1, keepdim=True))
-            to_logits.scatter_add_(1, cells.tokens[label_rows], -flow)
-            bias += to_logits.sum(0)
-            to_logits = to_logits.to(hidden.dtype)
-            weight += to_logits.T @ hidden
+            to_logits = torch.softmax(logits, 1, out=logits).mul_(flow.sum(1, keepdim=True))
+            to_logits = to_logits.scatter_add_(1, tokens, -flow).to(hidden.dtype)
+            if hidden.dtype == weight.dtype:
+                weight.addmm_(to_logits.T, hidden)
+            else:
+                weight += to_logits.T @ hidden
             to_sum = self._differentiate(to_logits @ self._weight, hidden).to(self._sums)
-            encoded.index_add_(0, frame_rows, to_sum)
-            predicted.index_add_(0, label_rows, to_sum)
-        return totals
+            for rows in pairs.T.contiguous():
+                sides.index_add_(0, rows, to_sum)
+        real = slice(self._width)
+        return [
+            sides[: self._frames, real],
+            sides[self._frames :, real],
+            weight[:, real],
+            weight[:, self._width],
+        ]
 
     def _tiles(self, cells: Cells) -> Iterator[tuple[Tensor, ...]]:
-        """Positions, their rows in `encoded` and `predicted`, and the joint's hidden layer and output.
+        """Positions, their two rows of input and two tokens, and the joint's hidden layer and output.
 
         Counting the wanted cells is free only on the CPU. Elsewhere the list is filled up with one spare
         position beyond the lattice, which computes as its first cell.
@@ -75,7 +100,8 @@ class Joint:
         label_rows = positions % len(wanted) // longest
         frame_rows = label_rows // rows * longest + positions % longest
         size = max(1, (CPU_TILE if wanted.is_cpu else GPU_TILE) // max(self._weight.shape))
-        for tile in zip(positions.split(size), frame_rows.split(size), label_rows.split(size), strict=True):
-            hidden = self._encoded.index_select(0, tile[1]).add_(self._predicted.index_select(0, tile[2]))
-            hidden = self._activate(hidden)
-            yield *tile, hidden, functional.linear(hidden, self._weight, self._bias)
+        pairs = torch.stack([frame_rows, self._frames + label_rows], 1)
+        tokens = cells.tokens[label_rows]
+        for tile in zip(positions.split(size), pairs.split(size), tokens.split(size), strict=True):
+            hidden = self._activate(functional.embedding_bag(tile[1], self._sides, mode="sum"))
+            yield *tile, hidden, (hidden @ self._weight.T).to(self._sums)

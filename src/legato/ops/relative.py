@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from legato.ops.banded import banded_attention
 from legato.ops.gate import WORKLOAD_CLIPS, WORKLOAD_FRAMES, Gate, examples, with_gradients
 from legato.ops.padding import valid
 
@@ -32,45 +32,24 @@ def attend_by_distance(projected: Tensor, biases: Tensor, table: Tensor, padding
     `biases` are (2, width), for content and for distance. `table` is (2 T, width), for the distances from
     T - 1 down to -T. `padding` is (heads clips, T, 1): 0 for a real key, minus infinity for others.
     """
+    attend = attend_by_formula if torch.compiler.is_exporting() else banded_attention
+    return attend(projected, biases, table, padding)
+
+
+def attend_by_formula(projected: Tensor, biases: Tensor, table: Tensor, padding: Tensor) -> Tensor:
+    """The same as it is defined, without the strides and loops that ONNX cannot express."""
     clips, frames, _, heads, size = projected.shape
-    # Heads lead, so that all clips share one product with the distances.
-    # No size is left to be inferred: the compiler would divide for it in its innermost loops.
-    by_head, by_clip = (heads, clips * frames, size), (heads * clips, frames, size)
+    by_head = heads, clips * frames, size
+    by_clip = heads * clips, frames, size
     query, key, value = projected.permute(2, 3, 0, 1, 4).contiguous().view(3, *by_clip)
-    biased = (query.view(by_head) + biases.view(2, heads, 1, size).to(query.dtype)) * size**-0.5
-    for_content, for_distance = biased
+    for_content, for_distance = (query.view(by_head) + biases.view(2, heads, 1, size)) * size**-0.5
     by_distance = torch.bmm(for_distance, table.view(2 * frames, heads, size).permute(1, 2, 0))
-    by_key = _by_key(by_distance, heads * clips, frames)
-    scores = torch.bmm(for_content.view(by_clip), key.mT).add_(by_key).add_(padding.mT)
-    mixed = torch.bmm(scores.softmax(2, dtype=scores.dtype), value)
+    position = torch.arange(frames, device=table.device)
+    distance_of_key = (position - position[:, None] + frames - 1).expand(heads * clips, -1, -1)
+    by_key = by_distance.view(heads * clips, frames, 2 * frames).gather(2, distance_of_key)
+    scores = torch.bmm(for_content.view(by_clip), key.mT) + by_key + padding.mT
+    mixed = torch.bmm(scores.softmax(2), value)
     return mixed.view(by_head).transpose(0, 1).reshape(clips * frames, heads * size)
-
-
-def _by_key(scores: Tensor, count: int, frames: int) -> Tensor:
-    """Scores by (head, clip and query, distance), viewed by (head and clip, query, key)."""
-    if torch.compiler.is_exporting():  # ONNX has no strides
-        position, scores = torch.arange(frames, device=scores.device), scores.view(count, frames, 2 * frames)
-        return scores.gather(2, (position - position[:, None] + frames - 1).expand(count, -1, -1))
-    return (_Skew.apply if torch.compiler.is_compiling() else _skewed)(scores, count, frames)
-
-
-def _skewed(scores: Tensor, count: int, frames: int) -> Tensor:
-    return scores.as_strided((count, frames, frames), (2 * frames * frames, 2 * frames - 1, 1), frames - 1)
-
-
-class _Skew(torch.autograd.Function):
-    """The compiler cannot know that these strides never overlap, and would scatter their gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, scores: Tensor, count: int, frames: int) -> Tensor:
-        ctx.shape = scores.shape
-        return _skewed(scores, count, frames).clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        spread = gradient.new_zeros(ctx.shape)
-        _skewed(spread, gradient.shape[0], gradient.shape[1]).copy_(gradient)
-        return spread, None, None
 
 
 def sinusoids(frames: int, width: int, device: torch.device) -> Tensor:

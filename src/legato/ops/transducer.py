@@ -21,6 +21,8 @@ from legato.ops.padding import valid
 from legato.ops.pruning import additive_loss, band_widths, in_band
 
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor]  # encoded, predicted, weight and bias
+# Backward leaves out a cell with less of the alignments' probability: about a long product's rounding error.
+NEGLIGIBLE = {torch.float64: 1e-17, torch.float32: 1e-6, torch.float16: 1e-5, torch.bfloat16: 1e-4}
 
 
 def transducer_loss(
@@ -100,7 +102,7 @@ def _on_cells(inputs: Inputs, cells: Cells, frames: Tensor, labels: Tensor, acti
         from legato.ops.kernels.joint import Joint as make
     with torch.autocast(device, enabled=False):
         joint = make([tensor.detach() for tensor in inputs], activation, dtype)
-        return _Loss.apply(*inputs, joint, cells, frames, labels, torch.finfo(dtype).eps / 100)
+        return _Loss.apply(*inputs, joint, cells, frames, labels, NEGLIGIBLE[dtype])
 
 
 class _Loss(torch.autograd.Function):

@@ -46,7 +46,9 @@ def train(context: Context, family: str) -> Passed:
     require(resumed == saved, f"saved (step, checksum) {saved}, and resumed with {resumed}")
 
     audio = sum(step["audio"] for step in traced_steps(out) if step["step"] in profiler.steps)
-    idle = max(0.0, 1 - profiler.busy_seconds / audio * speed) if profiler.busy_seconds else None
+    # Profiling slows the host, and a GPU's kernels hardly. So those are set against the steps without it.
+    seconds = audio / speed if context.on_gpu else profiler.seconds
+    idle = max(0.0, 1 - profiler.busy_seconds / seconds) if profiler.busy_seconds else None
     figures = {name: summary[name] for name in ("parameters", "precision", "batch_seconds", "skipped")}
     figures |= {"audio_per_second": speed, "idle": idle, "costliest": profiler.costliest}
     note = f"{speed:,.0f} audio seconds per second in {summary['precision']}"

@@ -17,6 +17,7 @@ class StepProfiler(Callback):
     def __init__(self, device: torch.device, steps: range) -> None:
         self.steps = steps
         self.busy_seconds = 0.0  # stays 0 where profiling a GPU is not allowed
+        self.seconds = 0.0  # from the first to the last of that work
         self.costliest: dict[str, float] = {}  # names, with their shares of that time
         self._device = device
         activity = ProfilerActivity.CUDA if device.type == "cuda" else ProfilerActivity.CPU
@@ -47,6 +48,7 @@ class StepProfiler(Callback):
             covered = max(covered, event.end_ns())
         total = nanoseconds.total()
         self.busy_seconds = total / 1e9
+        self.seconds = (covered - min((event.start_ns() for event in work), default=0)) / 1e9
         self.costliest = {
             name: round(part / total, 3) for name, part in nanoseconds.most_common(NAMED) if part
         }

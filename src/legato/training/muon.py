@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from legato.oom import retry_on_oom
 
@@ -17,12 +18,19 @@ MOMENTUM = 0.95
 ADAM_RMS = 0.2  # the usual root mean square of an AdamW step at rate 1
 POLYNOMIAL = 3.4445, -4.7750, 2.0315  # of the Newton-Schulz iteration
 ITERATIONS = 5
+FADED = 1e-15  # a dead unit's momentum would fade on into denormal numbers, which slow a CPU's products
 
 
 class Muon:
-    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]], decay: float) -> None:
-        """`pairs` are matrices and the tensors that will hold their gradients."""
+    """`pairs` are matrices and the tensors that will hold their gradients.
+
+    Every gradient enters the momentum. A matrix moves once in `every` steps, by that many steps' length. On
+    small batches the iteration costs as much as the network, and the momentum changes slowly.
+    """
+
+    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]], decay: float, every: int = 1) -> None:
         self._decay = decay
+        self._every = every
         self._pairs: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for weight, gradient in pairs:
             self._pairs[weight.shape].append((weight, gradient))
@@ -31,20 +39,32 @@ class Muon:
     def state(self) -> dict[str, Tensor]:
         return {f"muon.{rows}x{columns}": mean for (rows, columns), mean in self._means.items()}
 
-    def step(self, rate: float, divisor: Tensor, skip: Tensor) -> None:
-        for shape in self._pairs:
-            retry_on_oom(partial(self._step_shape, shape, rate, divisor, skip))
+    def step(self, step: int, rate: float, divisor: Tensor, skip: Tensor) -> None:
+        """The shapes take turns, so that all steps cost about the same."""
+        share, cancelled, length = retry_on_oom(
+            lambda: ((1 - skip) * (1 - MOMENTUM), skip.bool(), (1 - skip) * rate * self._every)
+        )
+        for turn, shape in enumerate(self._pairs):
+            moves = (step + turn) % self._every == 0
+            retry_on_oom(
+                partial(self._step_shape, shape, divisor, cancelled, share, length if moves else None)
+            )
 
-    def _step_shape(self, shape: torch.Size, rate: float, divisor: Tensor, skip: Tensor) -> None:
-        go = 1 - skip
-        weights = [weight for weight, _ in self._pairs[shape]]
-        gradient = torch.stack([raw for _, raw in self._pairs[shape]]).div_(divisor)
-        gradient.masked_fill_(skip.bool(), 0)
-        mean = self._means[shape].lerp(gradient, (go * (1 - MOMENTUM)).to(gradient.dtype))
-        change = _orthogonal(gradient.lerp_(mean, MOMENTUM)).mul_(ADAM_RMS * max(shape) ** 0.5)
-        change = change.add_(torch.stack(weights), alpha=self._decay).mul_(go * rate)
+    def _step_shape(
+        self, shape: torch.Size, divisor: Tensor, cancelled: Tensor, share: Tensor, length: Tensor | None
+    ) -> None:
+        """The state changes last, so a shortage of memory leaves it whole."""
+        weights, gradients = zip(*self._pairs[shape], strict=True)
+        gradient = torch.stack(gradients).div_(divisor).masked_fill_(cancelled, 0)
+        share = share.to(gradient.dtype)
+        if length is None:
+            self._means[shape].lerp_(gradient, share)
+            return
+        mean = functional.hardshrink(self._means[shape].lerp(gradient, share), FADED)
+        direction = _orthogonal(gradient.lerp_(mean, MOMENTUM))
+        change = torch.stack(weights).mul_(self._decay).add_(direction, alpha=ADAM_RMS * max(shape) ** 0.5)
+        torch._foreach_sub_(weights, change.mul_(length).unbind())
         self._means[shape].copy_(mean)
-        torch._foreach_sub_(weights, change.unbind())
 
 
 def _orthogonal(matrices: Tensor) -> Tensor:
@@ -52,8 +72,18 @@ def _orthogonal(matrices: Tensor) -> Tensor:
         return _orthogonal(matrices.mT).mT  # the smaller Gram matrix gives the same result
     linear, cubic, quintic = POLYNOMIAL
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    matrices = matrices.to(iteration_type(matrices.device, matrices.dtype))
     for _ in range(ITERATIONS):
         gram = matrices @ matrices.mT
         factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
         matrices = torch.baddbmm(matrices, factor, matrices, beta=linear)
     return matrices
+
+
+def iteration_type(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The iteration is stable in bf16, and a GPU's float32 products do not use its matrix units."""
+    return (
+        torch.bfloat16
+        if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        else dtype
+    )

@@ -25,6 +25,9 @@ class OptimizerSettings(Settings):
     momentum: Share = Field(0.0, description="of SGD")
     weight_decay: float = Field(0.0, ge=0, description="never applied to biases and norms")
     clip: float | None = Field(1.0, gt=0, description="the largest gradient norm")
+    muon_every: int = Field(
+        1, ge=1, description="Muon moves each matrix only every so many steps, by as many steps' length"
+    )
 
 
 class _Group:
@@ -57,7 +60,9 @@ class Optimizer:
         pairs: list[tuple[Tensor, Tensor]] = list(zip(parameters, gradients, strict=True))
         self._muon = None
         if settings.name == "muon":
-            self._muon = Muon([pair for pair in pairs if pair[0].ndim == 2], settings.weight_decay)
+            self._muon = Muon(
+                [pair for pair in pairs if pair[0].ndim == 2], settings.weight_decay, settings.muon_every
+            )
             pairs = [pair for pair in pairs if pair[0].ndim != 2]
         matrices = [pair for pair in pairs if pair[0].ndim > 1]
         vectors = [pair for pair in pairs if pair[0].ndim <= 1]
@@ -65,13 +70,13 @@ class Optimizer:
         self._groups = [_Group(members, decay, settings) for members, decay in groups if members]
 
     @torch.no_grad()
-    def step(self, factor: float, divisor: Tensor, skip: Tensor) -> None:
-        """Step at `factor` times the rate, on the gradients over `divisor`, unless `skip` is 1."""
+    def step(self, factor: float, divisor: Tensor, skip: Tensor, step: int = 0) -> None:
+        """Take `step` at `factor` times the rate, on the gradients over `divisor`, unless `skip` is 1."""
         rule = {"sgd": self._sgd, "radam": self._radam}.get(self.settings.name, self._adam)
         for group in self._groups:
             retry_on_oom(partial(rule, group, factor * self.settings.rate, divisor, skip))
         if self._muon is not None:
-            self._muon.step(factor * self.settings.rate, divisor, skip)
+            self._muon.step(step, factor * self.settings.rate, divisor, skip)
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by name: read them to save, copy into them to restore."""

@@ -198,7 +198,7 @@ class Updater:
                 recorder.enter(Cause.EXCHANGE)
             part.exchange.finish()
             recorder.enter(Cause.OPTIMIZER)
-            norm, trouble = self._step(part, factor, trouble)
+            norm, trouble = self._step(part, update.step, factor, trouble)
             norms.append(norm)
         for tensor, old in zip(self._exposed(), before, strict=True):
             torch.where(trouble, old, tensor, out=tensor)
@@ -284,14 +284,14 @@ class Updater:
         dtype = part.exchange.notes.dtype
         return torch.stack([loss[name].to(dtype) / float(counts[name] or 1) for name in part.terms])
 
-    def _step(self, part: Part, factor: float, trouble: Tensor) -> tuple[Tensor, Tensor]:
+    def _step(self, part: Part, step: int, factor: float, trouble: Tensor) -> tuple[Tensor, Tensor]:
         notes, scale = part.exchange.notes, self.precision.scale
         norm = part.exchange.norm().float() / scale
         self._halted |= notes[OUT_OF_MEMORY] > 0
         trouble = trouble | ~torch.isfinite(norm + notes.sum()) | self._halted
         clip = part.optimizer.settings.clip
         divisor = scale if clip is None else scale * (norm / clip).clamp(min=1)
-        part.optimizer.step(factor, divisor, trouble.float())
+        part.optimizer.step(factor, divisor, trouble.float(), step)
         return norm, trouble
 
     def _report(self, update: Update, factor: float, norm: Tensor, trouble: Tensor) -> Awaited:

@@ -1,7 +1,7 @@
 """The Conformer encoder (Gulati et al. 2020). Neither padding nor batch-mates change a clip's output."""
 
 import math
-from typing import Literal, Self
+from typing import Literal, Self, cast
 
 import torch
 from pydantic import Field, model_validator
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from legato.ops import hot, relative
-from legato.ops.autocast import cast_together
+from legato.ops.autocast import cast_together, compute_type
 from legato.ops.convolution import halving
 from legato.ops.depthwise import depthwise
 from legato.ops.dropout import Dropouts, dropout
@@ -54,12 +54,16 @@ class Subsampling(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         _, frames, bins = features.shape
-        spare = SUBSAMPLING * round_length((frames + SUBSAMPLING - 1) // SUBSAMPLING) - frames
+        length = (frames + SUBSAMPLING - 1) // SUBSAMPLING
+        if not features.is_cpu or compute_type(features).itemsize == 2:  # these build kernels for each shape
+            length = round_length(length)
         # Padding once, while the image has one channel, spares both convolutions their slow border kernels.
-        padded = functional.pad(features, (3, -bins % SUBSAMPLING, 6, spare))
+        padded = functional.pad(features, (3, -bins % SUBSAMPLING, 6, SUBSAMPLING * length - frames))
         # On one channel a plain product beats a convolution. Channels then stay last, so nothing is copied.
         patches = padded.unfold(1, 3, 2).unfold(2, 3, 2)
-        image = functional.linear(patches.reshape(-1, 9), self.first.weight.flatten(1), self.first.bias)
+        # With the bias as a tenth tap, neither it nor its gradient takes a pass over the largest tensor.
+        taps = torch.cat([self.first.weight.flatten(1).T, cast(Tensor, self.first.bias)[None]])
+        image = functional.pad(patches.reshape(-1, 9), (0, 1), value=1) @ taps
         image = halving(image.relu_().unflatten(0, patches.shape[:3]), self.second).relu_()
         return self.project(image.permute(0, 2, 3, 1).flatten(2))
 
@@ -109,8 +113,10 @@ class Convolution(nn.Module):
 
     def forward(self, hidden: Tensor, shape: torch.Size, real: Tensor) -> Tensor:
         gated = functional.glu(self.expand(self.norm(hidden))).view(*shape, -1) * real
-        mixed = depthwise(gated, self.depthwise.weight, self.depthwise.bias)
-        mixed = mixed[:, 1 - self.depthwise.kernel_size[0] % 2 :]  # an even kernel gives one frame too many
+        taps = self.depthwise.weight
+        if taps.shape[2] % 2 == 0:  # it would give a frame too many, and cutting that off copies all others
+            taps = functional.pad(taps, (0, 0, 1, 0))
+        mixed = depthwise(gated, taps, self.depthwise.bias)
         masked = isinstance(self.inner_norm, MaskedBatchNorm)
         normed = self.inner_norm(mixed, real) if masked else self.inner_norm(mixed)
         return self.output(functional.silu(normed).flatten(0, 1))

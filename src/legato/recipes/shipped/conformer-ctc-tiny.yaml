@@ -7,6 +7,6 @@ model:
   encoder: {width: 96, blocks: 3, heads: 2, kernel: 9, expansion: 2, filters: 24}
 train: {steps: 4500}
 batch: {seconds: 30}
-optimizer: {name: muon, rate: 0.008, weight_decay: 0.05}
+optimizer: {name: muon, rate: 0.008, weight_decay: 0.05, muon_every: 4}
 schedule: {name: linear, warmup: 0.03}
 valid: {every: 500}
