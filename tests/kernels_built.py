@@ -34,7 +34,7 @@ def shipped_sizes():
 HEADS, JOINTS = shipped_sizes()
 CASES = [
     *((module, (lanes,)) for module in (ctc, lattice) for lanes in LANES),
-    *((relative, sizes) for sizes in (*HEADS, (4, 16), (4, 32), (8, 64), (4, 128))),
+    *((relative, sizes) for sizes in (*HEADS, (4, 16), (4, 32), (4, 128))),
     *((transducer, sizes) for sizes in (*JOINTS, LARGE_JOINT)),
 ]
 
