@@ -18,8 +18,8 @@ from legato.batching import feed
 from legato.distributed import link
 from legato.distributed.world import World
 from legato.doctor.gpus import Gpus
+from legato.ops import depthwise
 from legato.ops.convolution import over_time
-from legato.ops.depthwise import depthwise
 from legato.recipes.loading import load_recipe
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
@@ -163,16 +163,24 @@ def test_plan_on_a_gpu_counts_every_step_and_not_its_first_meeting_with_a_shape(
     assert result["seconds"] / result["steps"] == pytest.approx(spans * 0.01, rel=0.02)
 
 
-def test_off_the_cpu_grouped_convolutions_take_pytorchs_usual_layout(monkeypatch):
+class OffTheCpu(torch.Tensor):
+    """Takes a GPU's branches, and has values."""
+
+    is_cpu = False
+
+
+def test_off_the_cpu_grouped_convolutions_take_pytorchs_usual_layout_and_give_the_same(monkeypatch):
+    hidden = torch.randn(2, 50, 8, requires_grad=True)
+    grouped = torch.nn.Conv1d(8, 8, 16, padding=8, groups=2)
+    inputs = hidden, torch.randn(8, 1, 9, 1, requires_grad=True), torch.randn(8, requires_grad=True)
+    mixed = depthwise.depthwise(*inputs)
+    expected = [over_time(hidden, grouped), mixed, *torch.autograd.grad(mixed, inputs, mixed)]
     monkeypatch.setattr("torch.nn.functional.conv2d", None)
-    hidden = torch.empty(2, 50, 8, device="meta")
-    assert over_time(hidden, torch.nn.Conv1d(8, 8, 16, padding=8, groups=2, device="meta")).shape == (
-        2,
-        51,
-        8,
-    )
-    weight, bias = torch.empty(8, 1, 9, 1, device="meta"), torch.empty(8, device="meta")
-    assert depthwise(hidden, weight, bias).shape == (2, 50, 8)
+    monkeypatch.setattr(depthwise, "_image", None)
+    there = hidden.as_subclass(OffTheCpu)
+    found = [over_time(there, grouped), depthwise.depthwise(there, *inputs[1:])]
+    found += depthwise._backward._init_fn(mixed, there, inputs[1])
+    torch.testing.assert_close([x.as_subclass(torch.Tensor) for x in found], expected, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("query", ["Event", "Throttle"])

@@ -59,8 +59,11 @@ def test_forgotten_graphs_are_gone_without_the_collector(cuda, monkeypatch):
     assert cuda.events[-1] == "empty_cache with 0 graphs"
 
 
-def test_after_a_failed_capture_all_graphs_die_together_once_the_pass_is_over(cuda, logged, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", TorchVersion("2.13.0"))
+@pytest.mark.parametrize(("version", "repairs"), [("2.13.0", ["_cuda_releasePool"]), ("2.14.1", [])])
+def test_after_a_failed_capture_all_graphs_die_together_once_the_pass_is_over(
+    cuda, logged, monkeypatch, version, repairs
+):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
     accelerator, task = Accelerator(graphs=True), Marked()
     one_pass(accelerator, task)
     cuda.end_capture = fail
@@ -70,7 +73,8 @@ def test_after_a_failed_capture_all_graphs_die_together_once_the_pass_is_over(cu
     one_pass(accelerator, task)
     assert cuda.events[-1] == "empty_cache with 0 graphs"
     assert logged.text.count("goes on without them") == 1
-    assert accelerator.error is None and "_cuda_releasePool" not in cuda.events
+    assert accelerator.error is None
+    assert [event for event in cuda.events if event.startswith("_cuda")] == repairs
 
 
 @pytest.fixture

@@ -136,6 +136,13 @@ def test_two_machines_of_eight_need_no_local_world_size(monkeypatch, more, local
     assert devices.device_for(where.local_rank, where.local_ranks).index == 1
 
 
+@pytest.mark.parametrize("slurms", [{"PROCID": 0, "LOCALID": 0, "NTASKS": 1}, {"TASKS_PER_NODE": 32}])
+def test_ranks_that_a_batch_script_starts_itself_are_not_slurms_tasks(monkeypatch, slurms):
+    given = {f"SLURM_{name}": str(value) for name, value in slurms.items()}
+    monkeypatch.setattr(os, "environ", {"RANK": "1", "WORLD_SIZE": "2"} | given)
+    assert cluster.place() == cluster.Place(1, 2, 1, None, "torchrun")
+
+
 def test_a_rank_without_a_gpu_of_its_number_is_told_of_local_rank(monkeypatch):
     monkeypatch.setattr(devices, "visible_gpus", lambda: 8)
     with pytest.raises(LegatoError, match=r"GPU 9, .* 8 GPUs\. Set LOCAL_RANK"):

@@ -40,12 +40,24 @@ def place() -> Place:
 def _from_torch_variables() -> Place:
     """torchrun sets all four. A container's hook or a job script may copy only some from Slurm's."""
     rank = _number("RANK")
-    outer_rank = _number("SLURM_LOCALID", _number("OMPI_COMM_WORLD_LOCAL_RANK", rank))
-    outer_ranks = _number("OMPI_COMM_WORLD_LOCAL_SIZE") or _slurm_tasks_here()
-    local_rank = _number("LOCAL_RANK", outer_rank)
-    local_ranks = _number("LOCAL_WORLD_SIZE", outer_ranks)
-    known = local_ranks > local_rank  # one task of Slurm's may have started several ranks
-    return Place(rank, _number("WORLD_SIZE"), local_rank, local_ranks if known else None, "torchrun")
+    ranks = _number("WORLD_SIZE")
+    local_rank, local_ranks = _outer_launchers_place(rank, ranks)
+    local_rank = _number("LOCAL_RANK", local_rank)
+    local_ranks = _number("LOCAL_WORLD_SIZE", local_ranks)
+    known = local_rank < local_ranks <= ranks
+    return Place(rank, ranks, local_rank, local_ranks if known else None, "torchrun")
+
+
+def _outer_launchers_place(rank: int, ranks: int) -> tuple[int, int]:
+    """The local rank and count that Open MPI or Slurm gives, if its tasks are these ranks; 0 if unknown."""
+    if (_number("OMPI_COMM_WORLD_RANK", rank), _number("OMPI_COMM_WORLD_SIZE", ranks)) != (rank, ranks):
+        return rank, 0
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
+        return _number("OMPI_COMM_WORLD_LOCAL_RANK"), _number("OMPI_COMM_WORLD_LOCAL_SIZE")
+    tasks = _number("SLURM_STEP_NUM_TASKS", _number("SLURM_NTASKS", ranks))
+    if (_number("SLURM_PROCID", rank), tasks) != (rank, ranks):
+        return rank, 0
+    return _number("SLURM_LOCALID", rank), _slurm_tasks_here()
 
 
 def _in_slurms_shell() -> bool:

@@ -7,6 +7,7 @@ is the loopback address, and it ignores NCCL_SOCKET_IFNAME.
 import ipaddress
 import os
 import socket
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -43,10 +44,11 @@ def gloo_failure(rank: int, error: Exception) -> LegatoError:
 def _own_address_towards(host: str) -> str:
     """Connecting a datagram socket only asks the routing table. Nothing is sent."""
     found = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
-    family, kind, _, _, target = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    with socket.socket(family, kind) as probe:
-        probe.connect(target)
-        return str(probe.getsockname()[0]).partition("%")[0]
+    for family, kind, _, _, target in sorted(found, key=lambda entry: entry[0] != socket.AF_INET):
+        with suppress(OSError), socket.socket(family, kind) as probe:  # a cluster may route only IPv6
+            probe.connect(target)
+            return str(probe.getsockname()[0]).partition("%")[0]
+    raise LegatoError(f"No network interface of this machine leads to {host}, where another rank is.")
 
 
 def _is_loopback(address: str) -> bool:

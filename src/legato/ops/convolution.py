@@ -23,7 +23,7 @@ def over_time(hidden: Tensor, layer: nn.Conv1d) -> Tensor:
         windows = flat.unfold(1, layer.weight[0].numel(), stride * layer.in_channels)
         mixed = functional.linear(windows.flatten(0, 1), layer.weight.mT.flatten(1), layer.bias)
         return mixed.unflatten(0, windows.shape[:2])
-    if layer.groups > 1 and hidden.device.type != "cpu":  # cuDNN has had slow paths with the channels last
+    if layer.groups > 1 and not hidden.is_cpu:  # cuDNN has had slow paths with the channels last
         return layer(hidden.mT).mT
     # Time is the height. As the width, some lengths hang oneDNN's bf16 kernel on the CPU for good.
     image, weight = hidden[:, :, None].permute(0, 3, 1, 2), layer.weight[..., None]

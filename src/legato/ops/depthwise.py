@@ -44,19 +44,15 @@ def _forward(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 @torch.library.custom_op("legato::depthwise_backward", mutates_args=())
 def _backward(incoming: Tensor, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    geometry = (
-        [len(weight)],
-        [1, 1],
-        [weight.shape[2] // 2, 0],
-        [1, 1],
-        False,
-        [0, 0],
-        len(weight),
-        [True] * 3,
-    )
-    found = torch.ops.aten.convolution_backward(
-        _image(incoming.contiguous()), _image(hidden), weight, *geometry
-    )
+    reach = weight.shape[2] // 2
+    differentiate = torch.ops.aten.convolution_backward
+    if not hidden.is_cpu:
+        tensors = incoming.mT.contiguous(), hidden.mT.contiguous(), weight[..., 0]
+        found = differentiate(*tensors, [len(weight)], [1], [reach], [1], False, [0], len(weight), [True] * 3)
+        return found[0].mT.contiguous(), found[1][..., None].contiguous(), found[2]
+    tensors = _image(incoming.contiguous()), _image(hidden), weight
+    geometry = [1, 1], [reach, 0], [1, 1], False, [0, 0]
+    found = differentiate(*tensors, [len(weight)], *geometry, len(weight), [True] * 3)
     return _frames(found[0]).contiguous(), found[1].contiguous(), found[2]
 
 

@@ -1,5 +1,6 @@
 """What a check is, what it gets and what it returns. Like the runner, this file needs no PyTorch."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,15 @@ class Context:
 class Passed:
     note: str  # one line, for people
     figures: dict[str, Any] = field(default_factory=dict)
+
+
+class WarningKeeper(logging.Handler):
+    def __init__(self, messages: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._messages = messages
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._messages.append(record.getMessage())
 
 
 class Failed(Exception):

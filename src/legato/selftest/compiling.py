@@ -5,6 +5,7 @@ import shutil
 import time
 
 from legato.selftest.check import Context, Passed, Skipped, require
+from legato.selftest.graphs import replaying
 from legato.selftest.jobs import repeatable_job, require_same_losses
 
 STEPS = 6
@@ -17,9 +18,9 @@ def compare_compiled(context: Context) -> Passed:
     job = repeatable_job(context)
     job.run(context.folder / "plain", STEPS)
     started = time.monotonic()
-    summary = job.run(
-        context.folder / "compiled", STEPS, {"speed.compile": True, "speed.graphs": context.on_gpu}
-    )
+    with replaying(context):
+        faster = {"speed.compile": True, "speed.graphs": context.on_gpu, "speed.shapes": 2}
+        summary = job.run(context.folder / "compiled", STEPS, faster)
     seconds = time.monotonic() - started
     fallback = context.warned("goes on without")
     require(not fallback, str(fallback))

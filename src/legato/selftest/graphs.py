@@ -1,5 +1,9 @@
 """That CUDA graphs learn what plain launches do, give their memory back, and may fail without harm."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +26,26 @@ from legato.training.graphs import survives_failed_capture
 GRAPHS = {"speed.graphs": True, "speed.shapes": 3}
 STEPS = 8
 LEAKING_STEPS = 200
+BALLAST = 2**28  # values, or a gigabyte
 MOST_GROWTH_MB = 200.0  # a leak of each step's audio would come to 600 MB
+
+
+@contextmanager
+def replaying(context: Context) -> Iterator[None]:
+    """Fails unless a graph is replayed within it: a run that left them off would match any plain one."""
+    if not context.on_gpu:
+        yield
+        return
+    real = torch.cuda.CUDAGraph.replay
+    replays = []
+
+    def replay(graph: torch.cuda.CUDAGraph) -> None:
+        replays.append(1)
+        real(graph)
+
+    with patch.object(torch.cuda.CUDAGraph, "replay", replay):
+        yield
+    require(replays, " ".join(["no CUDA graph was replayed.", *context.warnings]))
 
 
 def compare_replayed(context: Context) -> Passed:
@@ -32,10 +55,12 @@ def compare_replayed(context: Context) -> Passed:
         plain = context.folder / f"plain-{head}"
         replayed = context.folder / f"replayed-{head}"
         job.run(plain, STEPS)
-        precision = job.run(replayed, STEPS, GRAPHS)["precision"]
+        with replaying(context):
+            precision = job.run(replayed, STEPS, GRAPHS)["precision"]
         differences[head] = require_same_losses(replayed, plain, precision)
     for family in "streaming-convnet", "tacotron2":  # their dropout cannot be compared
-        family_job(context, family).run(context.folder / family, STEPS, GRAPHS)
+        with replaying(context):
+            family_job(context, family).run(context.folder / family, STEPS, GRAPHS)
     figures = _fill_the_budget(context)
     for words in "could not be captured", "ran out of memory":
         require(not context.warned(words), str(context.warned(words)))
@@ -63,7 +88,8 @@ class _Uncapturable(Task):
 
     @hot.segment
     def body(self, audio: Tensor) -> Tensor:
-        return nn.functional.dropout(self.layer(audio[:, :50, None]) * audio.max().item())
+        ballast = audio.new_ones(BALLAST if audio.is_cuda else 1)  # it comes from the graph's pool
+        return nn.functional.dropout(self.layer(audio[:, :50, None]) * ballast.max().item())
 
     def forward(self, batch: Batch) -> Loss:
         return Loss(loss=self.body(batch.audio).float().square().sum())
@@ -91,4 +117,7 @@ def fail_a_capture(context: Context) -> Passed:
     require(context.warned("could not be captured"), "a capture that reads a value did not fail")
     growth = log.reserved_mb[-1] - log.reserved_mb[LEAKING_STEPS // 10]
     require(growth < MOST_GROWTH_MB, f"memory grew by {growth:,.0f} MB after the failed capture")
+    release_memory()
+    kept = torch.cuda.memory_reserved() / 1e6
+    require(kept < 2 * BALLAST / 1e6, f"{kept:,.0f} MB stayed taken after the failed capture")
     return Passed(f"the run went on, and memory grew by {growth:.0f} MB", {"growth_mb": growth})

@@ -35,7 +35,7 @@ class StepProfiler(Callback):
 
     def _add_up(self) -> None:
         """Time in which several events overlap goes to the one that began first."""
-        assert self._profile.profiler is not None
+        assert self._profile.profiler is not None and self._profile.profiler.kineto_results is not None
         events = self._profile.profiler.kineto_results.events()
         if self._device.type == "cuda":
             work = [event for event in events if event.device_type() == DeviceType.CUDA]

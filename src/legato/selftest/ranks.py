@@ -1,19 +1,30 @@
 """That two ranks learn what one does."""
 
+import json
+
 import torch
 
 from legato.callbacks import Callback, Run
 from legato.errors import LegatoError
-from legato.selftest.check import Context, Passed, Skipped
+from legato.progress import log
+from legato.selftest.check import Context, Passed, Skipped, WarningKeeper
 from legato.selftest.jobs import repeatable_job, require_same_losses
 from legato.trace.events import rank_file, read_events
 
 STEPS = 6
 
 
-class _StayOnOwnGpu(Callback):
+class _WatchRank(Callback):
+    """Leaves each rank's warnings in the run folder, and keeps the second rank off the first GPU."""
+
+    def on_start(self, run: Run) -> None:
+        self._warnings: list[str] = []
+        log.addHandler(WarningKeeper(self._warnings))
+
     def on_end(self, run: Run) -> None:
-        if run.rank and torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(0):
+        (run.folder / f"warnings-{run.rank}.json").write_text(json.dumps(self._warnings))
+        on_second_gpu = run.rank and torch.cuda.is_initialized()
+        if on_second_gpu and torch._C._cuda_hasPrimaryContext(0):  # type: ignore[attr-defined]
             raise LegatoError(f"Rank {run.rank} has a CUDA context on GPU 0, which takes memory there.")
 
 
@@ -24,7 +35,9 @@ def compare_two_ranks(context: Context) -> Passed:
     job = repeatable_job(context)
     one = context.folder / "one"
     two = context.folder / "two"
-    summary = job.run(two, STEPS, callbacks=[_StayOnOwnGpu()], ranks=2, validate=True)
+    summary = job.run(two, STEPS, callbacks=[_WatchRank()], ranks=2, validate=True)
+    for path in two.glob("warnings-*.json"):
+        context.warnings.extend(json.loads(path.read_text()))
     job.run(one, STEPS)
     difference = require_same_losses(two, one, summary["precision"])
     gbit = next(iter(read_events(rank_file(two / "trace", 0))))["gbit"]

@@ -101,16 +101,16 @@ class _Stopwatch(Callback):
 
 
 def compare_clocks(context: Context, timed: range = range(11, 31)) -> Passed:
-    """`speed.compile: auto` and `legato plan` go by the median step on the device's clock."""
+    """`speed.compile: auto` and `legato plan` go by the steps' times on the device's clock."""
     out = context.folder / "run"
     stopwatch = _Stopwatch(context.device, timed)
     published_job(context, "conformer-ctc").run(out, timed.stop, callbacks=[stopwatch])
-    wall = (stopwatch.readings[1] - stopwatch.readings[0]) / len(timed)
+    wall = 1000 * (stopwatch.readings[1] - stopwatch.readings[0]) / len(timed)
     spans = [step["spans"] for step in traced_steps(out) if step["step"] in timed]
-    median = statistics.median(sum(span[-1] for span in step) for step in spans)
-    quickest = min(sum(span[1] for span in step) for step in spans)
-    note = f"a step takes {1000 * median:.0f} ms by the trace, and {1000 * wall:.0f} ms by the wall clock"
-    require(1 / 1.5 < median / wall < 1.5, note)
-    return Passed(
-        note, {"device_ms": 1000 * median, "wall_ms": 1000 * wall, "quickest_host_ms": 1000 * quickest}
-    )
+    on_device = [1000 * sum(span[-1] for span in step) for step in spans]
+    on_host = [1000 * sum(span[1] for span in step) for step in spans]
+    mean = statistics.mean(on_device)
+    note = f"a step takes {mean:.0f} ms by the trace, and {wall:.0f} ms by the wall clock"
+    require(1 / 1.5 < mean / wall < 1.5, note)
+    figures = {"device_ms": mean, "wall_ms": wall, "median_device_ms": statistics.median(on_device)}
+    return Passed(note, figures | {"quickest_host_ms": min(on_host)})

@@ -2,7 +2,6 @@
 
 import faulthandler
 import json
-import logging
 import pkgutil
 import sys
 import traceback
@@ -12,23 +11,14 @@ from typing import Any
 
 from legato.errors import first_line
 from legato.progress import log
-from legato.selftest.check import Context, Failed, Skipped
-
-
-class _Keeper(logging.Handler):
-    def __init__(self, messages: list[str]) -> None:
-        super().__init__(logging.WARNING)
-        self._messages = messages
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._messages.append(record.getMessage())
+from legato.selftest.check import Context, Failed, Skipped, WarningKeeper
 
 
 def main(shared: str, folder: str, seconds: str, function: str, *arguments: str) -> None:
     faulthandler.enable()
     faulthandler.dump_traceback_later(float(seconds), exit=True)
     warnings: list[str] = []
-    log.addHandler(_Keeper(warnings))
+    log.addHandler(WarningKeeper(warnings))
     result: dict[str, Any]
     try:
         import torch

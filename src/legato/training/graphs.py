@@ -190,11 +190,11 @@ def _capturing(graph: torch.cuda.CUDAGraph, segment: Segment) -> Iterator[None]:
             try:
                 yield
             finally:
-                graph.capture_end()
+                _end_capture(graph, segment)
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise  # from PyTorch's allocator, which leaves the capture able to end
-        _end_failed_capture(segment)
+        _end_generators_capture(segment)
         cause = error.__context__ or error
         if is_out_of_memory(cause) and survives_failed_capture():
             raise cause from None
@@ -213,15 +213,23 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _end_failed_capture(segment: Segment) -> None:
-    """Take the allocator and the random generator out of capture mode."""
-    device = segment.stream.device
-    if not survives_failed_capture():
-        with suppress(RuntimeError):  # the capture had ended after all, and its graph will release the pool
-            torch._C._cuda_endAllocateToPool(device.index, segment.pool)
-            torch._C._cuda_releasePool(device.index, segment.pool)
-    with torch.cuda.stream(segment.stream):  # only a capture that succeeds ends the generator's
+def _end_capture(graph: torch.cuda.CUDAGraph, segment: Segment) -> None:
+    """If that fails, do what this version of PyTorch leaves undone in the allocator."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        with suppress(RuntimeError):  # a vendor's build may have the later version's fix
+            if torch.__version__ < "2.13":
+                torch._C._cuda_endAllocateToPool(segment.stream.device.index, segment.pool)
+            if torch.__version__ < "2.14.0a0":
+                torch._C._cuda_releasePool(segment.stream.device.index, segment.pool)
+        raise
+
+
+def _end_generators_capture(segment: Segment) -> None:
+    """A capture that fails leaves the random generator waiting for its end. One that succeeds ends it."""
+    with torch.cuda.stream(segment.stream):
         graph = segment.new_graph()
         graph.capture_begin(capture_error_mode="thread_local")
-        torch.zeros(1, device=device)
+        torch.zeros(1, device=segment.stream.device)
         graph.capture_end()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -201,7 +202,7 @@ class Updater:
             norm, trouble = self._step(part, update.step, factor, trouble)
             norms.append(norm)
         for tensor, old in zip(self._exposed(), before, strict=True):
-            torch.where(trouble, old, tensor, out=tensor)
+            tensor.copy_(retry_on_oom(partial(old.where, trouble, tensor)))
         if self.average is not None:
             self.average.update(update.step, trouble)
         self.precision.adapt(trouble & ~self._halted)
