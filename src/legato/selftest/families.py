@@ -32,14 +32,14 @@ class _WeightSums(Callback):
 def train(context: Context, family: str) -> Passed:
     job = family_job(context, family)
     out = context.folder / "run"
-    steps = (60 if family.startswith("conformer") else 16) if context.on_gpu else 6
+    steps = (60 if family.startswith("conformer") else 16) if context.on_gpu else 5
     sums = _WeightSums()
     summary = job.run(out, steps, callbacks=[sums], validate=True)
     require(summary["valid"]["loss"] is not None, "the validation loss is not finite")
     speed = _speed(traced_steps(out)[steps // 2 : -1])
 
     profiler = StepProfiler(context.device, range(steps + 2, steps + 2 + PROFILED))
-    job.run(out, profiler.steps.stop, callbacks=[sums, profiler], validate=True)
+    job.run(out, profiler.steps[-1], callbacks=[sums, profiler], validate=True)
     start, saved, resumed, end = sums.seen
     require(math.isfinite(end[1]), "the weights are not finite")
     require(start[1] != saved[1], "training did not change the weights")

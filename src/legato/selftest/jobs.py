@@ -79,7 +79,7 @@ def published_job(context: Context, recipe: str) -> Job:
     """Conformer-S, on clips like LibriSpeech's, in batches that suit the device."""
     lengths = made_up.read_speech_lengths(500 if context.on_gpu else 60, np.random.default_rng(0))
     train = _once(context.shared / "long", partial(made_up.write_corpus, seconds=lengths)) / "clips.jsonl"
-    settings = {"batch.seconds": 800 if context.on_gpu else 40, "check.most_lost": 1}
+    settings = {"batch.seconds": 800 if context.on_gpu else 28, "check.most_lost": 1}
     return Job(recipe, train, short_clips(context)[1], settings)
 
 

@@ -36,9 +36,7 @@ KERNELS = {
 def compare(context: Context, name: str) -> Passed:
     kernel = KERNELS[name]
     if not context.on_gpu:
-        os.environ["TRITON_INTERPRET"] = "1"
-        error = _checked_difference(kernel.gate, context.device, torch.float32, kernel.small)
-        return Passed(f"within {error:.0e} of its reference, in Triton's interpreter", {"difference": error})
+        return _interpret(kernel, context.device)
     if not kernel.gate.serves(context.device, kernel.dtype):
         raise Skipped("needs an Ampere GPU or a later one; this one uses plain PyTorch")
     error = max(
@@ -49,6 +47,17 @@ def compare(context: Context, name: str) -> Passed:
     if ours > kernel.gate.allowance * reference:
         note += ", so training takes the reference"
     return Passed(note, {"difference": error, "kernel_ms": 1000 * ours, "reference_ms": 1000 * reference})
+
+
+def _interpret(kernel: Kernel, device: torch.device) -> Passed:
+    os.environ["TRITON_INTERPRET"] = "1"
+    try:
+        error = _checked_difference(kernel.gate, device, torch.float32, kernel.small)
+    except Exception as failure:
+        if "only 0-dimensional arrays" in str(failure):  # as Triton 3.6 raises for any loop
+            raise Skipped("this Triton's interpreter needs a NumPy before 2.4") from failure
+        raise
+    return Passed(f"within {error:.0e} of its reference, in Triton's interpreter", {"difference": error})
 
 
 def _checked_difference(gate: Gate, device: torch.device, dtype: torch.dtype, sizes: Sizes) -> float:

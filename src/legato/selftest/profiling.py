@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile  # torch.profiler would import the compiler, which takes seconds
 
 from legato.callbacks import Callback, Run
 
@@ -20,23 +20,23 @@ class StepProfiler(Callback):
         self.seconds = 0.0  # from the first to the last of that work
         self.costliest: dict[str, float] = {}  # names, with their shares of that time
         self._device = device
-        activity = ProfilerActivity.CUDA if device.type == "cuda" else ProfilerActivity.CPU
-        self._profile = profile(activities=[activity])
+        on_gpu = device.type == "cuda"
+        self._profile = profile(use_cpu=not on_gpu, use_device="cuda" if on_gpu else None, use_kineto=True)
 
     def on_step(self, run: Run) -> None:
         if run.step not in (self.steps.start - 1, self.steps[-1]):
             return
         torch.get_device_module(self._device).synchronize(self._device)
         if run.step < self.steps.start:
-            self._profile.start()
+            self._profile.__enter__()
         else:
-            self._profile.stop()
+            self._profile.__exit__(None, None, None)
             self._add_up()
 
     def _add_up(self) -> None:
         """Time in which several events overlap goes to the one that began first."""
-        assert self._profile.profiler is not None and self._profile.profiler.kineto_results is not None
-        events = self._profile.profiler.kineto_results.events()
+        assert self._profile.kineto_results is not None
+        events = self._profile.kineto_results.events()
         if self._device.type == "cuda":
             work = [event for event in events if event.device_type() == DeviceType.CUDA]
         else:

@@ -80,6 +80,7 @@ def _run_worker(words: list[str], shared: Path, output: Path, seconds: float) ->
         "LEGATO_CACHE": str(shared / "cache"),
         "TRITON_CACHE_DIR": str(shared / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(shared / "inductor"),
+        "TMPDIR": str(shared),
         "HF_HUB_OFFLINE": "1",
     }
     command = [sys.executable, "-m", "legato.selftest.worker", *words]

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -60,7 +61,9 @@ def _step_without_reading(context: Context, family: str) -> None:
     device = context.device if context.on_gpu else META
     clips = Mix(open_source(job.train, sample_rate_of(recipe)))
     task = untrained(recipe, clips).train()
-    plan = Plan(trimmed(clips, task.columns()).seconds, batch_seconds=6, speeds=recipe.augment.speeds)
+    seconds = trimmed(clips, task.columns()).seconds
+    shortest = seconds <= np.sort(seconds)[3]  # a decoder's loop over frames is slow on the meta device
+    plan = Plan(seconds, batch_seconds=100, speeds=recipe.augment.speeds, use=shortest)
     (update,) = Feed(clips, plan, steps=range(1), device=device, columns=task.columns()).updates()
     precision = Precision(choose_precision("auto", context.device, 0), device, task.to(device))
     updater = Updater(

@@ -2,6 +2,7 @@
 
 import faulthandler
 import json
+import os
 import pkgutil
 import sys
 import traceback
@@ -38,3 +39,5 @@ def main(shared: str, folder: str, seconds: str, function: str, *arguments: str)
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    sys.stdout.flush()
+    os._exit(0)  # taking PyTorch apart would cost each check a second
