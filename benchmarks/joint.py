@@ -15,8 +15,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.common import announce, print_table
 from benchmarks.plan import read_lengths
+from benchmarks.training import fastest_precision
 from legato.machine import keep_freed_memory
 from legato.ops.transducer import pruned_loss, transducer_loss
+from legato.selftest.device import TYPES
 
 FRAMES_PER_SECOND, CHARACTERS_PER_TOKEN, BAND = 25, 2.9, 5
 PEERS_MOST_LOGITS = 2**31 - 1  # torchaudio's offsets have 32 bits
@@ -140,6 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--clips", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--precision", default=fastest_precision(), choices=["bf16", "fp32"])
     options = parser.parse_args()
     keep_freed_memory()
     seconds, characters = read_lengths("librispeech_train_clean_100")
@@ -148,10 +151,12 @@ def main() -> None:
     sizes = seconds[chosen] * FRAMES_PER_SECOND, characters[chosen] / CHARACTERS_PER_TOKEN
     frames, labels = (torch.from_numpy(size).long() for size in sizes)
     title = f"Clips of {int(frames.max())} frames and {labels.tolist()} tokens, width 512, 500 classes"
-    announce(title, "torch", "torchaudio")
+    announce(f"{title}, {options.precision}", "torch", "torchaudio")
     print_table(
         HEADER,
-        compare(Problem(frames, labels, 512, 500, torch.device("cpu"), torch.bfloat16), options.rounds),
+        compare(
+            Problem(frames, labels, 512, 500, torch.device("cpu"), TYPES[options.precision]), options.rounds
+        ),
     )
 
 
