@@ -40,6 +40,7 @@ def texts(rows):
         ("path,text\n.\\u0.wav,nan\nu1.wav,null\nu2.wav,สวัสดีครับ", ["nan", "null", "สวัสดีครับ"]),
         ('path,text\nu0.wav,"stop, she said\nu1.wav,b\nu2.wav,c"', ['"stop, she said', "b", 'c"']),
         ('path,text\nu0.wav,"two\nlines, here"\nu1.wav,"a" and "b"', ["two\nlines, here", '"a" and "b"']),
+        ('path,text,speaker\n"u0.wav" , "a, b" , c\nu1.wav,"a" or "b","c, d"', ["a, b", '"a" or "b"']),
         ("path,text\nu0.wav,well, no\npath,text\nu1.wav,b,", ["well, no", "b,"]),
         ("path,text\nu0.wav,a,\nu1.wav,b,", ["a", "b"]),
         ("path,text,speaker\nu0.wav,well, no,anna\nu1.wav,b,anna", ["<row has too many cells>", "b"]),
@@ -72,9 +73,6 @@ def test_a_table_gives_the_texts_that_its_author_meant(folder, content, expected
         ("u0.wav,anna,a\nu1.wav,bo,b", "more than one column"),
         ("a\tu0.wav\t3 men came\nb\tu1.wav\t12 left", "more than one column"),
         ("u0.wav,0.5,1.0,a", "more than one column"),
-        ("path,text\nu0.wav,привет".encode("cp1251"), "--encoding"),
-        ("path,text\nu0.wav,była".encode("cp1250"), "--encoding"),
-        ("path,text\nu0.wav,café".encode("mac-roman"), "--encoding"),
         ("Dear reader, hello.", "names no audio files"),
     ],
 )

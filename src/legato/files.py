@@ -120,11 +120,8 @@ def fingerprint(content: Any) -> str:
 
 
 def file_hash(path: Path) -> str:
-    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def cache_folder() -> Path:

@@ -33,10 +33,12 @@ def inspect(
     corpus: MakeCorpus,
 ) -> None:
     """Show a corpus's lengths, alphabet, speakers and problems."""
+    from legato.store.conflicts import warn_of_conflicts
     from legato.store.packing import open_source
 
     loaded, rate = _recipe(recipe, overrides or [])
     store = open_source(corpus(source), rate)
+    warn_of_conflicts(store)
     if verify:
         store.verify()
     if rows:

@@ -18,11 +18,14 @@ AudioRoot = Annotated[
 Columns = Annotated[
     list[str] | None,
     typer.Option(
-        "--column", metavar="ROLE=NAME", help="The column of the audio, text, speaker, id, start or end."
+        "--column",
+        metavar="ROLE=NAME",
+        help="The column of the audio, text, speaker, id, language, channel, start or end.",
     ),
 ]
 Encoding = Annotated[
-    str | None, typer.Option("--encoding", metavar="NAME", help="Of text that is not UTF-8, such as cp1251.")
+    str | None,
+    typer.Option("--encoding", metavar="NAME", help="Of text that is not Unicode, such as cp1251."),
 ]
 AllowCommands = Annotated[
     bool, typer.Option("--allow-commands", help="Run the shell commands that the corpus lists.")

@@ -1,6 +1,8 @@
-"""Splits a line of a table into cells. Unlike in the csv module, a stray quote never swallows other rows."""
+"""Splits a line of a table into cells. Each line is parsed alone, so a stray quote swallows no other rows."""
 
+import csv
 import re
+from contextlib import suppress
 from enum import Enum, auto
 from functools import cache
 
@@ -14,15 +16,18 @@ class Quoting(Enum):
 
 
 @cache
-def _quoted(separator: str) -> re.Pattern[str]:
-    return re.compile(rf' *"((?:[^"]|"")*+)" *(?={re.escape(separator)}|\Z)')
+def _cell(separator: str) -> re.Pattern[str]:
+    """A quoted cell or else a bare one, with the separator after it."""
+    end = re.escape(separator)
+    return re.compile(rf"(?: *{WRAPPED.pattern} *|([^{end}]*)){end}")
 
 
 def split_cells(line: str, separator: str, quoting: Quoting = Quoting.CSV, most: int = -1) -> list[str]:
     """Stripped cells. The last of `most` takes the rest of the line, separators and all."""
     if '"' not in line:
         return [cell.strip() for cell in line.split(separator, max(-1, most - 1))]
-    if quoting is Quoting.CSV or _quoted(separator).match(line):  # only a CSV writer quotes a first cell
+    first = _cell(separator).match(line + separator)
+    if quoting is Quoting.CSV or (first and first[1] is not None):  # only a CSV writer quotes a first cell
         return _csv_cells(line, separator, most)
     return [_unwrap(cell.strip(), quoting) for cell in line.split(separator, max(-1, most - 1))]
 
@@ -34,18 +39,17 @@ def _unwrap(cell: str, quoting: Quoting) -> str:
 
 
 def _csv_cells(line: str, separator: str, most: int) -> list[str]:
-    cells: list[str] = []
-    start = 0
-    while start <= len(line):
-        last, quoted = len(cells) + 1 == most, _quoted(separator).match(line, start)
-        if quoted and not (last and line[quoted.end() :].strip(separator + " ")):
-            cell, end = quoted[1].replace('""', '"'), len(line) if last else quoted.end()
-        else:
-            end = line.find(separator, start)
-            end = len(line) if last or end < 0 else end
-            cell = line[start:end]
-        cells.append(cell.strip())
-        start = end + 1
+    """People also type `"a" , "b" and "c"`. The csv module refuses that, so it is taken cell by cell."""
+    with suppress(csv.Error):
+        (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True)
+        if most < 0:
+            return [cell.strip() for cell in cells]
+    cells = []
+    for found in _cell(separator).finditer(line + separator):
+        if len(cells) + 1 == most:
+            is_whole = found[1] is not None and not line[found.end() :].strip(separator + " ")
+            return [*cells, (found[1].replace('""', '"') if is_whole else line[found.start() :]).strip()]
+        cells.append((found[2] if found[1] is None else found[1].replace('""', '"')).strip())
     return cells
 
 

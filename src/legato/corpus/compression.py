@@ -15,8 +15,8 @@ from legato.errors import LegatoError
 
 OPENERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
     b"\xfd7zXZ": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
 
 
@@ -50,7 +50,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     except OSError as error:
         raise LegatoError(f"Cannot read {path}: {error.strerror}.") from error
     with file:
-        head = file.peek(8)
+        head = file.peek(10)
         opener = next((opener for magic, opener in OPENERS.items() if head.startswith(magic)), None)
         yield file if opener is None else io.BufferedReader(_Bounded(opener(file), path), 2**16)
 

@@ -1,9 +1,11 @@
 """Decodes a recording to blocks of samples. libsndfile is the faster; FFmpeg takes what it gets wrong."""
 
 import io
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +25,8 @@ SHORT_DATA = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULT
 SAMPLE_BYTES = {"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4}
 SPARE_BYTES = 4096  # for a header and tags
 SLACK_SECONDS = 0.25  # compressed formats pad and trim their ends
+# A playlist posing as audio must not make FFmpeg open other files or the network.
+NO_PROTOCOLS = {"protocol_whitelist": "none"}
 
 Blocks = Iterator[tuple[np.ndarray, int]]  # (samples, channels) as int16 or float32, and their rate
 
@@ -57,6 +61,44 @@ def header_seconds(recording: Recording) -> float | None:
         with _libsndfile(b"" if recording.command else _source(recording)) as file:
             return file.frames / file.samplerate if file and file.frames < UNKNOWN_LENGTH else None
     except AudioError:
+        return None
+
+
+@dataclass(frozen=True)
+class Header:
+    rate: int
+    channels: int
+    seconds: float  # infinite if the header does not say
+    is_float: bool = False  # plain floating-point samples, which have no full scale
+
+
+def header_of(recording: Recording) -> Header | None:
+    """None for audio that is missing or unreadable. No command is run."""
+    if recording.command:
+        return None
+    try:
+        source = _source(recording)
+    except AudioError:
+        return None
+    with _libsndfile(source) as file:
+        if file is None:
+            return _ffmpeg_header(source)
+        seconds = file.frames / file.samplerate if 0 < file.frames < UNKNOWN_LENGTH else math.inf
+        return Header(file.samplerate, file.channels, seconds, file.subtype in ("FLOAT", "DOUBLE"))
+
+
+def _ffmpeg_header(source: Path | bytes) -> Header | None:
+    import av
+
+    try:
+        with (
+            _opened(source) as file,
+            av.open(file, "r", options=NO_PROTOCOLS, metadata_errors="ignore") as container,
+        ):
+            stream = container.streams.audio[0]
+            seconds = container.duration / 1e6 if container.duration else math.inf
+            return Header(stream.rate, stream.channels, seconds) if stream.rate else None
+    except (av.FFmpegError, OSError, ValueError, IndexError):
         return None
 
 
@@ -163,9 +205,9 @@ def _header_promises_more(file: Any, source: Path | bytes) -> bool:
 def _with_ffmpeg(recording: Recording, source: Path | bytes, past_header: bool) -> Blocks:
     import av  # slow to import, and most corpora never need it
 
-    seconds, options = 0.0, {"protocol_whitelist": "none", "ignore_length": str(int(past_header))}
+    seconds = 0.0
+    options = NO_PROTOCOLS | {"ignore_length": str(int(past_header))}
     try:
-        # A playlist posing as audio must not make FFmpeg open other files or the network.
         with (
             _opened(source) as file,
             av.open(file, "r", options=options, metadata_errors="ignore") as container,

@@ -21,6 +21,9 @@ SUFFIXES = (
 USUAL_FOLDERS = "wavs", "wav", "clips", "audio", "audios"
 PROSE = re.compile(r"readme|notes|licen[sc]e|times|clip_durations|dataset_info|state\.", re.IGNORECASE)
 URL = re.compile(r"[a-z][a-z0-9+]+://")
+PLACEHOLDER = re.compile(r"(\$?\{\w+\}|\$\w+)[/\\]+")
+SERVED = re.compile(r"(?:https?://[^/]+)?/data/(?:upload/|local-files/?\?d=)(.+)")
+UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
 
 def is_audio_name(name: str) -> bool:
@@ -56,6 +59,8 @@ class Locator:
             written = unquote(written.removeprefix("file://"))
         if found := self.find(written):
             return found
+        if found := next(filter(None, map(self.find, _local_names(written))), None):
+            return found
         if URL.match(written):
             raise BadRow(f"{written}: download it, and give --audio-root", "audio is at a URL")
         return Path(self._bases[0], os.path.expanduser(written))
@@ -86,6 +91,15 @@ class Locator:
                 )
             yield alone
         yield from (os.path.join(root, folder, *parts) for folder in (self._folder, *USUAL_FOLDERS) if folder)
+
+
+def _local_names(written: str) -> Iterator[str]:
+    """Relative paths for one that starts with SpeechBrain's `{data_root}`, or that Label Studio served."""
+    if placeholder := PLACEHOLDER.match(written):
+        yield written[placeholder.end() :]
+    elif served := SERVED.fullmatch(unquote(written)):
+        name = served[1].rpartition("/")[2]
+        yield from (served[1], f"upload/{served[1]}", name, UPLOAD_PREFIX.sub("", name))
 
 
 def _spellings(written: str) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """What every reader yields."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,8 @@ class Row:
     seconds: float | None = None  # of a segment; None runs to the end of the recording
     stated: float | None = None  # the length that the corpus claims, which is only checked
     extra: str | None = None  # its other fields, as a JSON object
+    # Its fields by role, if they name a channel or times. `meaning.py` settles what those select.
+    unsettled: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
     @property
     def is_segment(self) -> bool:

@@ -1,12 +1,21 @@
 """Reads the rows of a delimited table, as people and spreadsheets save them."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 from legato.corpus.cells import Quoting, leaves_quote_open, split_cells
-from legato.corpus.fields import THOUSANDS_OR_DECIMAL, TIMES, build_row, consumed, extra_of, in_split
+from legato.corpus.fields import (
+    THOUSANDS_OR_DECIMAL,
+    TIMES,
+    build_row,
+    consumed,
+    extra_of,
+    in_split,
+    require_words,
+)
 from legato.corpus.lines import Line, numbered_lines
 from legato.corpus.paths import Locator, is_audio_name
 from legato.corpus.rows import BadRow, Recording, Rejected, Rows
@@ -15,6 +24,7 @@ from legato.corpus.source import Reading
 from legato.errors import LegatoError
 from legato.progress import note_once
 
+PART_OF_FILE = re.compile(r"(.+\.(zip|wav|flac|ogg)):(\d{1,15}):(\d{1,15})")
 CELL_LINES = 20  # the most that one quoted cell may span
 
 Amend = Callable[[dict[str, str]], None]  # a format's own changes to the fields of a row
@@ -32,6 +42,8 @@ def read_table(
     """`folder` and `above` go to the `Locator`."""
     _announce(table, roles, reading)
     shape, locate = _Shape(table, roles, quoting), Locator(table.path, reading, folder, above)
+    if table.header is not None and roles["text"] < len(table.header):
+        require_words(table.header[roles["text"]], table.column(roles["text"]), table.path, reading)
     decimal_comma = _has_decimal_commas(table, roles)
     for entry in shape.whole_rows(numbered_lines(table.path, reading)):
         if isinstance(entry, Rejected):
@@ -43,9 +55,21 @@ def read_table(
                 continue
             if amend is not None:
                 amend(fields)
-            yield build_row(table.path, number, fields, Recording(locate(fields["audio"])), decimal_comma)
+            yield build_row(table.path, number, fields, _recording(fields, locate), decimal_comma)
         except BadRow as error:
             yield error.at(table.path, number)
+
+
+def _recording(fields: dict[str, Any], locate: Locator) -> Recording:
+    """fairseq writes `a.wav:FIRST:COUNT` for samples of a recording, and the same for bytes of a ZIP."""
+    written = fields["audio"]
+    part = PART_OF_FILE.fullmatch(written) if written[-1:].isdecimal() else None
+    if part is None:
+        return Recording(locate(written))
+    if part[2] == "zip":
+        return Recording(locate(part[1]), f"byte {part[3]}", int(part[3]), int(part[4]))
+    fields |= {"audio": part[1], "start_samples": part[3], "duration_samples": part[4]}
+    return Recording(locate(part[1]))
 
 
 def _announce(table: Table, roles: Mapping[str, int], reading: Reading) -> None:
@@ -83,6 +107,7 @@ class _Shape:
         self._header = [name.casefold() for name in table.header or [] if name]
         names = dict(enumerate(table.header or []))
         used = consumed({role: names.get(n) for role, n in roles.items()})
+        self._columns = {role: names.get(n) or str(n + 1) for role, n in roles.items()}
         self._others = [(n, name) for n, name in names.items() if name and name not in used]
         self._time_before_text = any(roles.get(role) == roles["text"] - 1 for role in TIMES)
 
@@ -131,9 +156,8 @@ class _Shape:
         if len(cells) == 1:
             raise BadRow(f"no {self._separator!r} in {line[:60]!r}", "row has too few cells")
         extra = extra_of({name: cells[n] for n, name in self._others if n < len(cells)}, ())
-        return {role: cells[n] if n < len(cells) else "" for role, n in self._roles.items()} | {
-            "extra": extra
-        }
+        fields = {role: cells[n] if n < len(cells) else "" for role, n in self._roles.items()}
+        return fields | {"extra": extra, "columns": self._columns}
 
     def _cells(self, line: str) -> list[str]:
         cells = split_cells(line, self._separator, self._quoting)

@@ -1,5 +1,6 @@
 """Finds doubtful clips from the index alone, with arithmetic on whole columns."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from legato.corpus.mending import SILENT_SWING
+from legato.errors import LegatoError
+from legato.store import layout
 from legato.store.mix import Mix
 
-SILENT_SWING = 32  # from lowest to highest sample: a peak of -66 dB
 HEAVY_CLIPPING = 0.02  # of the samples
 STATED_SLACK, STATED_SHARE = 0.5, 0.1  # seconds, and a share of the length; both must be exceeded
 FASTEST, SPARE_CHARACTERS = 40, 10  # characters per second, beyond a few; people reach about 25
@@ -54,9 +57,30 @@ def faults(clips: Mix, transcribed: bool, valid: Mix | None = None) -> Iterator[
         lambda n: f"{stated[n]:.2f} s stated, {seconds[n]:.2f} s decoded",
     )
     yield _duplicates(clips)
+    yield from mends(clips)
     if valid is not None:
         both = np.isin(clips.numbers("checksum"), valid.numbers("checksum"))
         yield Fault("in both training and validation", both, False)
+
+
+def mends(clips: Mix) -> Iterator[Fault]:
+    """The clips whose audio packing had to mend, and what it did."""
+    details: dict[str, dict[int, str]] = {}
+    first = 0
+    for store in clips.stores:
+        path = store.path / layout.MENDED
+        try:
+            for mend in map(json.loads, path.read_bytes().splitlines() if path.exists() else ()):
+                details.setdefault(mend["reason"], {})[first + range(len(store))[mend["clip"]]] = mend[
+                    "detail"
+                ]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise LegatoError(f"{path} is damaged. Remove it; the store is whole without it.") from error
+        first += len(store)
+    for reason, by_position in details.items():
+        mask = np.zeros(len(clips), bool)
+        mask[list(by_position)] = True
+        yield Fault(reason, mask, False, by_position.__getitem__)
 
 
 def _duplicates(clips: Mix) -> Fault:

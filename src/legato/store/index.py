@@ -27,18 +27,23 @@ def write_index(folder: Path, blocks: int, survey: Survey) -> None:
         atomic(folder / layout.REJECTED) as rejected_path,
         index_path.open("wb") as index_file,
         rejected_path.open("w", encoding="utf-8") as rejected,
+        atomic(folder / layout.MENDED) as mended_path,
+        mended_path.open("w", encoding="utf-8") as mended,
         pa.ipc.new_file(index_file, layout.SCHEMA) as index,
     ):
         for table in _in_order(folder, blocks, survey):
             good = table.filter(table["reason"].is_null())
             bad = table.filter(table["reason"].is_valid()).select(PROBLEM)
             rejected.writelines(json.dumps(problem) + "\n" for problem in bad.to_pylist())
+            mended.writelines(_mends(good, clips))
             index.write_table(good.select(layout.SCHEMA.names).combine_chunks())
             digest.update(good["digest"].to_numpy().astype("<u8").tobytes())
             extras.update("".join(f"{one}\n" for one in good["extra"].to_pylist()).encode())
             clips, samples = clips + len(good), samples + int(good["samples"].to_numpy().sum())
     if not clips:
         raise LegatoError(_nothing_usable(folder, survey))
+    if not (folder / layout.MENDED).stat().st_size:
+        (folder / layout.MENDED).unlink()
     if survey.vocabulary is not None:
         survey.vocabulary.save(folder)
     shards = [
@@ -56,10 +61,19 @@ def write_index(folder: Path, blocks: int, survey: Survey) -> None:
         "fingerprint": digest.hexdigest()[:16],
         "extra_hash": extras.hexdigest()[:16],
         "origin": survey.origin,
+        "reading": layout.READING,
         "index_hash": file_hash(folder / layout.INDEX),
         "shard_bytes": [shard.stat().st_size for shard in shards],
     }
     write_json(folder / layout.HEADER, header)
+
+
+def _mends(clips: Any, first: int) -> Iterator[str]:
+    """A JSON line for each thing that was done to the audio of these clips, of which `first` is the first."""
+    if clips["detail"].null_count < len(clips):
+        for position, mends in enumerate(clips["detail"].to_pylist(), first):
+            for reason, detail in json.loads(mends or "[]"):
+                yield json.dumps({"clip": position, "reason": reason, "detail": detail}) + "\n"
 
 
 def _read(folder: Path, number: int) -> Any:

@@ -5,9 +5,11 @@ from pathlib import Path
 import pyarrow as pa
 
 VERSION = 1
+READING = 2  # raise it when the same rows of the same files come to give other samples
 HEADER = "store.json"
 INDEX = "index.arrow"
 REJECTED = "rejected.jsonl"
+MENDED = "mended.jsonl"  # only if a clip was mended
 SAMPLE = "<i2"
 SAMPLE_BYTES = 2
 STORAGES = "pcm", "flac", "index"

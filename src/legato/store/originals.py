@@ -7,18 +7,25 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from legato.corpus.audio import Span, read_spans
 from legato.corpus.decoders import AudioError
+from legato.corpus.mending import Sound
 from legato.corpus.paths import Locator
 from legato.corpus.rows import Recording
+from legato.corpus.spans import Span, cut_spans
 from legato.errors import LegatoError
 
 PLAIN = asdict(Recording(Path()))
 
 
-def describe(recording: Recording, span: Span) -> str:
-    """The index's `original`: the recording's fields that are not at their defaults, the span and a time."""
+def describe(sound: Sound, span: Span) -> str:
+    """The index's `original`: the recording's fields that are not at their defaults, the span and a time.
+
+    It holds how the clip was mended, so reading it again decides nothing anew.
+    """
+    recording = sound.recording
     fields = {name: value for name, value in asdict(recording).items() if value != PLAIN[name]}
+    if sound.scale != 1:
+        fields["scale"] = sound.scale
     changed = recording.path.stat().st_mtime_ns
     return json.dumps(fields | {"path": str(recording.path), "span": span, "changed": changed})
 
@@ -35,9 +42,10 @@ def read_original(original: str, rate: int, count: int, checksum: int, locate: L
     }
     recording = replace(Recording(path, channels=tuple(fields.get("channels", ()))), **known)
     untouched = path.is_file() and path.stat().st_mtime_ns == changed
-    ((_, samples),) = read_spans(recording, rate, [span], seek=untouched)
-    if isinstance(samples, AudioError):
-        raise LegatoError(f"{samples}. An index-only store needs it. If it has moved, give --audio-root.")
+    ((_, cut),) = cut_spans(recording, rate, [span], seek=untouched)
+    if isinstance(cut, AudioError):
+        raise LegatoError(f"{cut}. An index-only store needs it. If it has moved, give --audio-root.")
+    samples = cut.pcm(fields.get("scale", 1.0))
     if len(samples) != count or not (untouched or xxhash.xxh3_64_intdigest(samples.data) == checksum):
         raise LegatoError(f"{recording} has changed since its index-only store was packed. Pack it again.")
     return samples

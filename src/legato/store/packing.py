@@ -12,7 +12,10 @@ from legato.corpus.source import Corpus, PathLike
 from legato.errors import LegatoError, suggestion
 from legato.files import read_versioned
 from legato.progress import amount, log, plural
-from legato.store import cache, layout
+from legato.store import cache, earlier, layout
+from legato.store.checks import mends
+from legato.store.conflicts import warn_of_conflicts
+from legato.store.mix import Mix
 from legato.store.reader import Store
 from legato.store.survey import Survey
 from legato.store.workshop import Workshop
@@ -59,7 +62,10 @@ def open_source(source: Source, sample_rate: int | None = None) -> Store:
         store = Store(corpus.path, audio_root=corpus.audio_root)
     else:
         survey = Survey([corpus], sample_rate or DEFAULT_RATE)
-        store = _packed(survey, cache.store_path(survey.origin), Place())
+        target = cache.store_path(survey.origin)
+        if not layout.is_store(target):
+            target = earlier.cached_store(survey) or target
+        store = _packed(survey, target, Place())
         cache.hold(store)
     if sample_rate not in (None, store.sample_rate):
         raise LegatoError(
@@ -78,14 +84,12 @@ def _packed(survey: Survey, target: Path, where: Place) -> Store:
     if fresh := not layout.is_store(target):
         _check(survey)
         Workshop(survey, target.resolve(), where.rank, where.ranks, where.local_ranks or 1).run()
-    if read_versioned(target / layout.HEADER, "store", layout.VERSION).get("origin") != survey.origin:
-        raise LegatoError(
-            f"{target} holds another corpus, sample rate or storage, and a store never changes. "
-            "Choose another --out, or remove it first."
-        )
-    store = Store(target)
+    store = _store_of(survey, target)
     if fresh and where.rank == 0:
         log.info(f"Packed {plural(len(store), 'clip')} ({amount(store.total_seconds)}) of {survey.name}")
+        if mended := ", ".join(f"{fault.reason} ({fault.mask.sum():,})" for fault in mends(Mix(store))):
+            log.warning(f"Mended audio in {survey.name}: {mended}. `legato inspect` lists the clips.")
+        warn_of_conflicts(store)
     if where.rank == 0 and (reasons := Counter(entry["reason"] for entry in store.rejections())):
         counted = ", ".join(f"{reason} ({count:,})" for reason, count in reasons.most_common())
         log.warning(
@@ -93,6 +97,23 @@ def _packed(survey: Survey, target: Path, where: Place) -> Store:
             f"They are listed in {target / layout.REJECTED}"
         )
     return store
+
+
+def _store_of(survey: Survey, target: Path) -> Store:
+    """The store at `target`, which must hold the surveyed corpus."""
+    header = read_versioned(target / layout.HEADER, "store", layout.VERSION)
+    if header.get("origin") == survey.origin:
+        return Store(target)
+    other = "another corpus, sample rate or storage"
+    if earlier.is_earlier(header, survey):
+        store = Store(target)
+        if earlier.holds_same_clips(store, header, survey):
+            return store
+        if header.get("sources") == survey.sources[:10]:
+            other = "another corpus, or this one as an earlier Legato misread it"
+    raise LegatoError(
+        f"{target} holds {other}, and a store never changes. Choose another --out, or remove it first."
+    )
 
 
 def _check(survey: Survey) -> None:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import threading
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -15,9 +16,10 @@ import pyarrow as pa
 import soundfile
 import xxhash
 
-from legato.corpus.audio import read_spans
 from legato.corpus.decoders import AudioError
+from legato.corpus.mending import Sound, read_sounds
 from legato.corpus.rows import Rejected, Row
+from legato.corpus.spans import Span
 from legato.files import atomic
 from legato.store import layout
 from legato.store.blocks import Block, Job
@@ -28,7 +30,8 @@ WRITE_BEHIND = 2**22  # bytes
 FULL_SCALE = 32_100  # resampling and lossy codecs leave a clipped peak a little below the limit
 
 EXTRA = [("position", pa.int64()), ("digest", pa.uint64()), ("reason", pa.string()), ("detail", pa.string())]
-SCHEMA = pa.schema([*layout.SCHEMA, *EXTRA])
+SCHEMA = pa.schema([*layout.SCHEMA, *EXTRA])  # a usable row's `detail` lists its mends, as JSON
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 Entry = dict[str, Any]
 
@@ -56,15 +59,18 @@ class PartWriter:
             if self._storage != "index":
                 path = held.enter_context(atomic(self._folder / layout.shard_name(number, self._storage)))
                 shard = held.enter_context(path.open("wb"))
-            for position, row, samples in (outcome for job in block for outcome in self._decode(job)):
+            for position, row, sound in (outcome for job in block for outcome in decode(job, self._rate)):
                 if self._stop.is_set():
                     raise Stopped
                 entry = {"position": position, "file": _valid(str(row.file)), "line": row.line}
                 if isinstance(row, Rejected):
                     entry |= {"reason": row.reason, "detail": _valid(row.detail)}
                 else:
-                    size = samples.nbytes if shard is None else shard.write(self._encoded(samples))
-                    entry |= self._facts(row, samples) | {"shard": number, "offset": offset, "size": size}
+                    assert sound is not None
+                    size = (
+                        sound.samples.nbytes if shard is None else shard.write(self._encoded(sound.samples))
+                    )
+                    entry |= self._facts(row, sound) | {"shard": number, "offset": offset, "size": size}
                     if shard is not None and offset // WRITE_BEHIND < (offset + size) // WRITE_BEHIND:
                         _write_behind(shard)
                     offset += size
@@ -78,55 +84,80 @@ class PartWriter:
         ):
             writer.write_table(table)
 
-    def _decode(self, job: Job) -> Iterator[tuple[int, Row | Rejected, np.ndarray]]:
-        nothing = np.zeros(0, np.int16)
-        yield from ((position, row, nothing) for position, row in job if isinstance(row, Rejected))
-        if rows := [(position, row) for position, row in job if isinstance(row, Row)]:
-            spans = [self._span(row) for _, row in rows]
-            for number, samples in read_spans(rows[0][1].audio, self._rate, spans):
-                position, row = rows[number]
-                if isinstance(samples, AudioError):
-                    yield position, row.rejected(samples.reason, samples.detail), nothing
-                else:
-                    yield position, self._fault(row, len(samples)) or row, samples
-
-    def _span(self, row: Row) -> tuple[int, int | None]:
-        start = round(row.start * self._rate)
-        return start, None if row.seconds is None else start + round(row.seconds * self._rate)
-
-    def _fault(self, row: Row, samples: int) -> Rejected | None:
-        if (row.start and not samples) or samples / self._rate < (row.seconds or 0) - OVERRUN_SECONDS:
-            return row.rejected("segment runs past the end of the recording")
-        if (words := f"{row.id}{row.text}{row.speaker}") != _valid(words):
-            return row.rejected("bad field", "the text or the name is not valid Unicode")
-        return None if samples else row.rejected("audio is empty")
-
     def _encoded(self, samples: np.ndarray) -> memoryview:
         if self._storage == "pcm":
             return samples.astype(layout.SAMPLE, copy=False).data
         soundfile.write(file := io.BytesIO(), samples, self._rate, "PCM_16", format="FLAC")
         return file.getbuffer()
 
-    def _facts(self, row: Row, samples: np.ndarray) -> Entry:
-        name, text, speaker = (_clean(s or "") for s in (row.id, row.text, row.speaker))
-        low, high, checksum = int(samples.min()), int(samples.max()), xxhash.xxh3_64_intdigest(samples.data)
+    def _facts(self, row: Row, sound: Sound) -> Entry:
+        samples = sound.samples
+        words = _words(row)
+        checksum = xxhash.xxh3_64_intdigest(samples.data)
         clipped = 0
-        if max(high, -low) >= FULL_SCALE:
+        if max(sound.high, -sound.low) >= FULL_SCALE:
             clipped = int(np.count_nonzero(samples >= FULL_SCALE) + np.count_nonzero(samples <= -FULL_SCALE))
         return {
-            "id": name,
-            "text": text,
-            "speaker": speaker or None,
+            "id": words[0],
+            "text": words[1],
+            "speaker": words[2] or None,
             "samples": len(samples),
-            "original": describe(row.audio, self._span(row)) if self._storage == "index" else None,
+            "original": describe(sound, _span(row, self._rate)) if self._storage == "index" else None,
             "checksum": checksum,
-            "swing": high - low,
+            "swing": sound.high - sound.low,
             "clipped": clipped / len(samples),
             "stated": row.stated or 0.0,
             "extra": row.extra,
-            # Paths stay out of this: a corpus that moved is the same corpus, and its runs resume.
-            "digest": xxhash.xxh3_64_intdigest(json.dumps([name, text, speaker, checksum]).encode()),
+            "digest": _digest(words, checksum),
+            "detail": json.dumps(sound.mends) if sound.mends else None,
         }
+
+
+def decode(job: Job, rate: int) -> Iterator[tuple[int, Row | Rejected, Sound | None]]:
+    """Each row's position, and the row with its sound or else why it is rejected."""
+    rows = []
+    for position, entry in job:
+        if isinstance(entry, Rejected):
+            yield position, entry, None
+        else:
+            rows.append((position, entry))
+    if not rows:
+        return
+    for number, sound in read_sounds(rows[0][1].audio, rate, [_span(row, rate) for _, row in rows]):
+        position, row = rows[number]
+        if isinstance(sound, AudioError):
+            yield position, row.rejected(sound.reason, sound.detail), None
+        elif fault := _fault(row, len(sound.samples) / rate):
+            yield position, fault, None
+        else:
+            yield position, row, sound
+
+
+def _span(row: Row, rate: int) -> Span:
+    start = round(row.start * rate)
+    return start, None if row.seconds is None else start + round(row.seconds * rate)
+
+
+def _fault(row: Row, seconds: float) -> Rejected | None:
+    if (row.start and not seconds) or seconds < (row.seconds or 0) - OVERRUN_SECONDS:
+        return row.rejected("segment runs past the end of the recording")
+    if SURROGATE.search(f"{row.id}{row.text}{row.speaker}"):
+        return row.rejected("bad field", "the text or the name is not valid Unicode")
+    return None if seconds else row.rejected("audio is empty")
+
+
+def digest_of(row: Row, sound: Sound) -> int:
+    """A clip's share in its store's fingerprint."""
+    return _digest(_words(row), xxhash.xxh3_64_intdigest(sound.samples.data))
+
+
+def _digest(words: list[str], checksum: int) -> int:
+    """Paths stay out of this: a corpus that moved is the same corpus, and its runs resume."""
+    return xxhash.xxh3_64_intdigest(json.dumps([*words, checksum]).encode())
+
+
+def _words(row: Row) -> list[str]:
+    return [clean(row.id), clean(row.text), clean(row.speaker or "")]
 
 
 def _write_behind(file: IO[bytes]) -> None:
@@ -135,11 +166,11 @@ def _write_behind(file: IO[bytes]) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _clean(text: str) -> str:
+def clean(text: str) -> str:
     """Only what cannot be seen is changed: decomposed accents, no-break spaces, and space at the ends."""
     return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
 
 
 def _valid(text: str) -> str:
     """JSON can spell lone surrogates, and a file's name can hold them. Arrow's strings cannot."""
-    return text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else SURROGATE.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from legato.corpus.decoders import header_seconds
-from legato.corpus.detect import detect
-from legato.corpus.rows import Row, Rows
+from legato.corpus.meaning import SettledCorpus
+from legato.corpus.rows import Rejected, Row, Rows
 from legato.corpus.source import Corpus
 from legato.corpus.vocabulary import vocabulary_of
 from legato.store import layout
@@ -15,15 +15,20 @@ SAMPLE = 100  # rows, at least, from which the corpus's length is estimated
 
 
 class Survey:
-    """`origin` changes with any row, the size or time of any audio file, the sample rate and the storage."""
+    """`origin` names all that a store's content depends on.
+
+    That is each row as it is read today, the size and time of each audio file, the sample rate, the storage,
+    and the way in which audio is decoded.
+    """
 
     def __init__(self, corpora: Sequence[Corpus], sample_rate: int, storage: str = "pcm") -> None:
         self.name = ", ".join(map(str, corpora))
         self.sample_rate, self.storage = sample_rate, storage
-        self._parts = [part for corpus in corpora for part in detect(corpus)]
-        self.sources = list(dict.fromkeys(str(part.path) for part in self._parts))
-        self.format = "+".join(dict.fromkeys(part.format.NAME for part in self._parts))
-        self.vocabulary = vocabulary_of(self._parts)
+        self._corpora = [SettledCorpus(corpus) for corpus in corpora]
+        parts = [part for corpus in self._corpora for part in corpus.parts]
+        self.sources = list(dict.fromkeys(str(part.path) for part in parts))
+        self.format = "+".join(dict.fromkeys(part.format.NAME for part in parts))
+        self.vocabulary = vocabulary_of(parts)
         self.count = 0
         self.fileless: Row | None = None  # a row whose audio is in no file that could be read again
         self._sample: list[Row | None] = []
@@ -31,19 +36,17 @@ class Survey:
         self.origin = self._skim()
 
     def rows(self, skim: bool = False) -> Rows:
-        for part in self._parts:
-            yield from part.rows(skim)
+        for corpus in self._corpora:
+            yield from corpus.rows(skim)
 
     def _skim(self) -> str:
         vocabulary = self.vocabulary and self.vocabulary.fingerprint
-        digest = hashlib.sha256(f"{layout.VERSION} {self.sample_rate} {self.storage} {vocabulary}".encode())
+        settings = layout.VERSION, layout.READING, self.sample_rate, self.storage, vocabulary
+        digest = hashlib.sha256(ascii(settings).encode())
         for row in self.rows(skim=True):
-            if isinstance(row, Row):
-                digest.update(ascii((row, _stamp(row.audio.path))).encode())
-                if row.audio.content is not None or row.audio.command:
-                    self.fileless = row
-            else:
-                digest.update(ascii(row).encode())
+            digest.update(ascii(_facts(row)).encode())
+            if isinstance(row, Row) and (row.audio.content is not None or row.audio.command):
+                self.fileless = row
             self._note(row if isinstance(row, Row) else None)
         return digest.hexdigest()[:16]
 
@@ -63,7 +66,29 @@ class Survey:
         return seconds * self.count / max(1, len(self._sample))
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def _facts(row: Row | Rejected) -> tuple[object, ...]:
+    """What `origin` takes from a row. Any change here makes every cached corpus be packed again."""
+    if isinstance(row, Rejected):
+        return str(row.file), row.line, row.reason
+    audio = row.audio
+    return (
+        (
+            str(row.file),
+            row.line,
+            row.id,
+            row.text,
+            row.speaker,
+            row.start,
+            row.seconds,
+            row.stated,
+            row.extra,
+        ),
+        (str(audio.path), stamp(audio.path), audio.member, audio.offset, audio.size, audio.command),
+        (audio.channels, audio.speed, audio.gain, audio.through_rate),
+    )
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
     try:
         status = path.stat()
     except (OSError, ValueError):

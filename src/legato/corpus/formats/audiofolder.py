@@ -16,7 +16,11 @@ FILES = "metadata.csv", "metadata.jsonl", "metadata.parquet"
 def matches(path: Path, reading: Reading) -> bool:
     if path.name.lower() not in FILES:
         return False
-    names = parquet.column_names(path) or first_keys(path) or getattr(sniff(path, reading), "header", None)
+    names = (
+        parquet.column_names(path)
+        or first_keys(path, reading)
+        or getattr(sniff(path, reading), "header", None)
+    )
     return any(plain(name).endswith("filename") and plain(name) != "wavfilename" for name in names or [])
 
 

@@ -1,14 +1,13 @@
-"""Kaldi data directories: `wav.scp` and `text`, and perhaps `segments`, `utt2spk` and `reco2dur`."""
+"""Kaldi data directories: `wav.scp` and `text`, and perhaps `segments`, `utt2spk`, `utt2lang` and others."""
 
 import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from legato.corpus.commands import recording_of
-from legato.corpus.fields import check_segment, claimed, seconds_of
+from legato.corpus.fields import check_segment, claimed, extra_of, seconds_of
 from legato.corpus.keyed import Keyed
 from legato.corpus.lines import numbered_lines
 from legato.corpus.paths import Locator
@@ -17,8 +16,7 @@ from legato.corpus.source import Reading
 from legato.errors import LegatoError
 
 NAME = "kaldi"
-TABLES = "wav.scp", "segments", "utt2spk", "reco2dur"
-CHANNELS = {"A": 0, "B": 1, **{str(number): number for number in range(64)}}
+TABLES = "wav.scp", "segments", "utt2spk", "utt2lang", "reco2dur", "reco2file_and_channel"
 
 
 def matches(path: Path, reading: Reading) -> bool:
@@ -69,21 +67,48 @@ class _Utterances:
     def __init__(self, folder: Path, tables: dict[str, Keyed], reading: Reading) -> None:
         self._folder, self._tables, self._reading = folder, tables, reading
         self._locate = Locator(folder / "wav.scp", reading, above=3)
+        # Many recipes fill this file with one dummy channel, which only their scoring reads.
+        sides = folder / "reco2file_and_channel"
+        entries = _entries(sides, reading) if sides.name in tables else ()
+        self._has_sides = len({entry[2][-1:] for entry in entries if isinstance(entry, tuple)}) > 1
 
     def row(self, line: int, key: str, text: str) -> Row:
-        file, speaker = self._folder / "text", self._optional("utt2spk", key)
-        if "segments" not in self._tables:
+        recording = key
+        start = 0.0
+        seconds = stated = channel = None
+        if "segments" in self._tables:
+            words = self._required("segments", key).split()
+            if len(words) not in (3, 4):
+                raise BadRow(
+                    f"the segment of {key} is not a recording, a start, an end and perhaps a channel"
+                )
+            recording = unicodedata.normalize("NFC", words[0])
+            start, end = (seconds_of(word, "time", decimal_comma=True) or 0.0 for word in words[1:3])
+            seconds = None if end == -1 else end - start
+            check_segment(start, seconds)
+            channel = words[3] if words[3:] else None
+        else:
             stated = claimed(self._optional("reco2dur", key))
-            return Row(file, line, key, self._recording(key), text, speaker, stated=stated)
-        words = self._required("segments", key).split()
-        if len(words) not in (3, 4) or (words[3:] and words[3] not in CHANNELS):
-            raise BadRow(f"the segment of {key} is not a recording, a start, an end and perhaps a channel")
-        start, end = (seconds_of(word, "time", decimal_comma=True) or 0.0 for word in words[1:3])
-        check_segment(start, seconds := None if end == -1 else end - start)
-        audio = self._recording(unicodedata.normalize("NFC", words[0]))
-        if words[3:] and not audio.channels:
-            audio = replace(audio, channels=(CHANNELS[words[3]],))
-        return Row(file, line, key, audio, text, speaker, start, seconds)
+        channel = channel or self._side(recording)
+        return Row(
+            self._folder / "text",
+            line,
+            key,
+            self._recording(recording),
+            text,
+            self._optional("utt2spk", key),
+            start,
+            seconds,
+            stated,
+            extra_of({"language": self._optional("utt2lang", key)}, ()),
+            {"channel": channel, "counts_from_0": True} if channel else None,
+        )
+
+    def _side(self, recording: str) -> str | None:
+        """The recording's side of a call, unless a command has picked or mixed the channels already."""
+        if not self._has_sides or self._required("wav.scp", recording).endswith("|"):
+            return None
+        return (self._optional("reco2file_and_channel", recording) or "")[-1:] or None
 
     def _optional(self, name: str, key: str) -> str | None:
         return (self._tables[name].get(key) or None) if name in self._tables else None

@@ -22,8 +22,8 @@ TRANSFORMS = {"Speed": "speed", "Volume": "gain"}
 AUDIO_KEYS = {"audio_filepath", "audio", "path", "file_name"}  # a supervision has none of these
 
 
-def kind(path: Path) -> str | None:
-    keys = set(first_keys(path))
+def kind(path: Path, reading: Reading | None = None) -> str | None:
+    keys = set(first_keys(path, reading))
     if "supervisions" in keys or "tracks" in keys:
         return "cuts"
     if {"sources", "sampling_rate"} <= keys:
@@ -32,13 +32,13 @@ def kind(path: Path) -> str | None:
 
 
 def matches(path: Path, reading: Reading) -> bool:
-    return kind(path) is not None
+    return kind(path, reading) is not None
 
 
 def read(path: Path, reading: Reading) -> Rows:
-    if kind(path) == "cuts":
+    if kind(path, reading) == "cuts":
         return _Manifest(path, reading).cuts()
-    if kind(path) == "recordings":
+    if kind(path, reading) == "recordings":
         return _Manifest(partner(path, "recordings", "supervisions"), reading).supervisions(path)
     return _Manifest(path, reading).supervisions(partner(path, "supervisions", "recordings"))
 
@@ -61,15 +61,17 @@ class _Manifest:
         self._path, self._reading, self._locate = path, reading, Locator(path, reading, above=3)
 
     def cuts(self) -> Rows:
-        for entry in records(self._path, self._reading):
-            if isinstance(entry, Rejected):
-                yield entry
-                continue
-            line, cut = entry
-            try:
-                yield from (self._row(line, supervision, cut) for supervision in _supervisions(cut))
-            except BadRow as error:
-                yield error.at(self._path, line)
+        with Keyed() as seen:
+            for entry in records(self._path, self._reading):
+                if isinstance(entry, Rejected):
+                    yield entry
+                    continue
+                line, cut = entry
+                try:
+                    rows = (self._row(line, supervision, cut) for supervision in _supervisions(cut))
+                    yield from (row for row in rows if isinstance(row, Rejected) or _is_new(row, cut, seen))
+                except BadRow as error:
+                    yield error.at(self._path, line)
 
     def supervisions(self, recordings: Path) -> Rows:
         with Keyed() as known:
@@ -102,7 +104,10 @@ class _Manifest:
         except BadRow as error:
             return error.at(self._path, line)
         custom = supervision["custom"] if isinstance(supervision.get("custom"), dict) else {}
-        extra = extra_of({key: supervision.get(key) for key in ("language", "gender")} | custom, ())
+        others = {key: supervision.get(key) for key in ("language", "gender")} | custom
+        if not (others["language"] or others.get("lang")) and isinstance(cut.get("custom"), dict):
+            others["language"] = cut["custom"].get("language") or cut["custom"].get("lang")
+        extra = extra_of(others, ())
         return Row(self._path, line, name, audio, text, speaker or None, start, seconds, extra=extra)
 
     def _recording(self, line: int, cut: Record, channel: Any) -> Recording:
@@ -121,6 +126,21 @@ class _Manifest:
         else:
             raise BadRow(f"a source of type {text_of(source_type, 'type')!r}", UNSUPPORTED)
         return _transformed(replace(audio, channels=audio.channels or channels), recording)
+
+
+def _is_new(row: Row, cut: Record, seen: Keyed) -> bool:
+    """Windows and overlapping cuts share supervisions. A cut that is repeated whole is so on purpose."""
+    audio = row.audio
+    utterance = (
+        str(audio),
+        audio.channels,
+        audio.speed,
+        audio.gain,
+        round(row.start, 2),
+        row.seconds,
+        row.text,
+    )
+    return seen.add(ascii(utterance), row.line, f"{cut.get('start')!a} {cut.get('duration')!a}")
 
 
 def _key(value: Any) -> str:

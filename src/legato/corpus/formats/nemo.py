@@ -5,8 +5,8 @@ from typing import Any
 
 from legato.corpus.archives import member_of
 from legato.corpus.documents import Record, first_keys
-from legato.corpus.fields import plain, recognise, require, text_of
-from legato.corpus.formats.jsonl import read_records
+from legato.corpus.fields import plain, text_of
+from legato.corpus.formats.jsonl import read_records, require_columns
 from legato.corpus.lines import whole_text
 from legato.corpus.paths import Locator
 from legato.corpus.rows import BadRow, Recording, Rows
@@ -17,13 +17,13 @@ NAME = "nemo"
 
 
 def matches(path: Path, reading: Reading) -> bool:
-    return bool({"audiofilepath", "audiofilename"} & set(map(plain, first_keys(path))))
+    return bool({"audiofilepath", "audiofilename"} & set(map(plain, first_keys(path, reading))))
 
 
 def read(path: Path, reading: Reading) -> Rows:
     locate = Locator(path, reading)
     if reading.corpus.columns:  # otherwise the text may be missing, as in a manifest of noises
-        require(recognise(first_keys(path), reading), first_keys(path), path, reading)
+        require_columns(path, reading)
 
     def resolve(record: Record, fields: dict[str, Any]) -> Recording:
         if "text" not in fields and "text_filepath" in record:

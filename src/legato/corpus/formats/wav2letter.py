@@ -10,6 +10,7 @@ from legato.corpus.lines import first_lines, numbered_lines
 from legato.corpus.paths import Locator, is_audio_name
 from legato.corpus.rows import BadRow, Recording, Rejected, Row, Rows
 from legato.corpus.source import Reading
+from legato.errors import LegatoError
 
 NAME = "wav2letter"
 VOCABULARY = "tokens.txt", "*.tokens"
@@ -50,9 +51,17 @@ def read(path: Path, reading: Reading) -> Rows:
 def _unit(path: Path, reading: Reading, locate: Locator) -> float:
     """Seconds per unit of size. Milliseconds are the convention, but the official tutorial wrote seconds."""
     ratios = []
-    for words in (line.split() for _, line in first_lines(path, reading, 9)):
-        file, size = (locate.find(words[1]), claimed(words[2])) if _is_row(words) else (None, None)
+    rows = [words for _, line in first_lines(path, reading, 9) if _is_row(words := line.split())]
+    for words in rows:
+        file = locate.find(words[1])
+        size = claimed(words[2])
         if file and size and size > 0 and (seconds := header_seconds(Recording(file))):
             ratios.append(seconds / size)
+    are_lengths = any(abs(log(ratio / unit)) < 0.1 for ratio in ratios for unit in (0.001, 1.0))
+    if ratios and not are_lengths and all(words[3:] and NUMBER.fullmatch(words[3]) for words in rows):
+        raise LegatoError(
+            f"{path} has two numbers after each path, and the first is not the recording's length. If they "
+            "are a start and an end, save the file as a table with a header: id, path, start, end, text."
+        )
     typical = median(ratios or [0.001])
     return min(0.001, 1.0, key=lambda unit: abs(log(typical / unit)))

@@ -10,16 +10,17 @@ from legato.corpus.archives import damaged, is_tar, members
 from legato.corpus.commands import output_of, require_permission
 from legato.corpus.compression import open_bytes
 from legato.corpus.documents import parse_record
-from legato.corpus.encoding import wide_or_marked
-from legato.corpus.fields import build_row, extra_of, recognise
+from legato.corpus.fields import build_row, consumed, extra_of, recognise
 from legato.corpus.paths import is_audio_name
 from legato.corpus.rows import BadRow, Recording, Rejected, Row, Rows
 from legato.corpus.source import Reading
+from legato.encoding import decode
 from legato.errors import LegatoError
 
 NAME = "webdataset"
 PIPE = "pipe:"
 TEXTS = "txt", "text", "lab", "transcript"
+ROLES = "text", "speaker", "duration", "language"
 INFIXES = ".normalized", ".transcript", ".text", ".audio", ".meta", ".wav", ".flac"  # as in u1.text.txt
 WAITING_BYTES = 2**28  # of audio whose text has not come yet, in an unsorted archive that cannot seek
 
@@ -120,9 +121,11 @@ class _Archive:
         if sample.json is not None:
             if isinstance(parsed := parse_record(self._path, 0, self._decode(sample.json, key)), Rejected):
                 raise BadRow(f"{key}.json: {parsed.detail}", parsed.reason)
-            values, roles = list(parsed[1].values()), recognise(list(parsed[1]), self._reading)
-            fields = {role: values[roles[role]] for role in ("text", "speaker", "duration") if role in roles}
-            fields["extra"] = extra_of(parsed[1], [list(parsed[1])[position] for position in roles.values()])
+            record = parsed[1]
+            names = list(record)
+            columns = {role: names[position] for role, position in recognise(names, self._reading).items()}
+            fields = {role: record[name] for role, name in columns.items() if role in ROLES}
+            fields["extra"] = extra_of(record, consumed(columns))
         if sample.text is not None and "text" not in self._reading.corpus.columns:
             fields["text"] = self._decode(sample.text, key)
         if "text" not in fields:
@@ -131,10 +134,9 @@ class _Archive:
 
     def _decode(self, content: bytes, key: str) -> str:
         try:
-            encoding = wide_or_marked(content) or self._reading.corpus.encoding or "utf-8"
-            return content.decode(encoding).lstrip("\ufeff")
-        except (UnicodeDecodeError, LookupError) as error:
-            raise BadRow(f"{key}: {error}; give --encoding", "transcript cannot be read") from error
+            return decode(content, f"{key} in {self._path}", self._reading.corpus.encoding)
+        except LegatoError as error:
+            raise BadRow(str(error), "transcript cannot be read") from error
 
 
 def _key(name: str) -> str | None:

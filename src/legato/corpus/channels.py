@@ -1,0 +1,174 @@
+"""Which channel of its recording a row names. People count from 0 or from 1, or write A and B."""
+
+import re
+import reprlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from legato.corpus.decoders import Header
+from legato.corpus.fields import CHANNELS, plain
+from legato.corpus.keyed import Keyed
+from legato.corpus.rows import BadRow, Recording, Row, Rows
+from legato.errors import LegatoError
+from legato.progress import note_once
+
+SIDES = {"left": 0, "l": 0, "right": 1, "r": 1, **{letter: n for n, letter in enumerate("abcdefgh")}}
+EVERY = {"", "-1", "all", "both", "mix", "mixed", "average", "mono", "stereo", "none", "nan"}
+NUMBERED = re.compile(r"(?:channel|chan|ch)?[ _]?(\d{1,4})(?:[.,]0)?")
+
+
+class Channels:
+    """Settles the channels of one corpus. `rows` goes through it again, to learn how its column counts."""
+
+    def __init__(
+        self, rows: Callable[[], Rows], header: Callable[[Recording], Header | None], chosen: bool
+    ) -> None:
+        self._rows = rows
+        self._header = header
+        self._chosen = chosen  # the user has named the column
+        self._warned = False
+
+    def audio_of(self, row: Row) -> Recording:
+        """The recording, narrowed to the row's channel. Raises BadRow if it has no such channel."""
+        role, words = _named(row)
+        if not words or row.audio.channels:
+            return row.audio
+        header = self._header(row.audio)
+        if header is None and not row.audio.command:
+            return row.audio  # decoding will say what is wrong with it
+        if header is not None and header.channels == 1:
+            self._note_mono(row, words)
+            return row.audio
+        if role == "channel" and not self._selects:
+            return row.audio
+        channels = tuple(self._position(word, role, row) for word in words)
+        if header is not None and max(channels) >= header.channels:
+            raise BadRow(f"{row.audio}: it has {header.channels}", "audio lacks the channel")
+        return replace(row.audio, channels=channels)
+
+    def _position(self, word: str, role: str, row: Row) -> int:
+        if word in SIDES:
+            return SIDES[word]
+        number = _number(word)
+        if number is None or (number == 0 and role == "channel_from_1"):
+            raise BadRow(f"the {_column(row, role)} {reprlib.repr(word)} names no channel")
+        return number - (self._first if role == "channel" else int(role == "channel_from_1"))
+
+    def _note_mono(self, row: Row, words: list[str]) -> None:
+        if not self._warned and any(SIDES.get(word, 0) > 0 or _number(word) == 2 for word in words):
+            self._warned = True
+            note_once(
+                f"{row.file}, line {row.line}: the channel is {words[0][:20]!r}, but {row.audio} has only "
+                "one. Such recordings are read as they are, which is right if the channels were split before."
+            )
+
+    def _choices(self) -> Iterator[tuple[Row, str, int]]:
+        """Each channel that a row names in a recording of several, and how many that has."""
+        for row in self._rows():
+            if isinstance(row, Row) and (words := _named(row)[1]):
+                header = self._header(row.audio)
+                if (header is None and row.audio.command) or (header is not None and header.channels > 1):
+                    yield from ((row, word, header.channels if header else 2) for word in words)
+
+    @cached_property
+    def _survey(self) -> "_Usage":
+        usage = _Usage()
+        with Keyed() as labels:
+            for row, word, count in self._choices():
+                usage.add(row, word, count, labels)
+        return usage
+
+    @cached_property
+    def _selects(self) -> bool:
+        """A `channel` may also be a broadcaster, which is the same for all rows of a recording."""
+        usage = self._survey
+        if self._chosen or usage.known >= usage.unknown:
+            return True
+        row, word = usage.clash or usage.stranger
+        said = f"{row.file}, line {row.line}: the column {_column(row)!r} holds {word[:40]!r}"
+        if usage.clash:
+            raise LegatoError(
+                f"{said}, and something else for other rows of the same recording. Write its channels as "
+                "A and B, or give --column channel=none to mix them."
+            )
+        note_once(f"{said}, which names no channel of the audio. The channels are mixed.")
+        return False
+
+    @cached_property
+    def _first(self) -> int:
+        """The number of a recording's first channel."""
+        usage = self._survey
+        if 0 in usage.numbers:
+            return 0
+        # A column that always gives the last number may be a count of the channels.
+        if usage.reaches_count and (self._chosen or usage.below_count):
+            return 1
+        row = usage.numbered
+        if row is None or (row.unsettled or {}).get("counts_from_0"):
+            return 0
+        name = _column(row)
+        raise LegatoError(
+            f"{row.file}, line {row.line}: the column {name!r} holds only "
+            f"{' and '.join(map(str, sorted(usage.numbers)))}, which does not tell how it counts channels. "
+            f"Give --column channel_from_0={name} or --column channel_from_1={name}, "
+            "or --column channel=none to mix them."
+        )
+
+
+class _Usage:
+    """How a column of channels is filled, over a whole corpus."""
+
+    stranger: tuple[Row, str]  # a value that names no channel
+
+    def __init__(self) -> None:
+        self.known = 0
+        self.unknown = 0
+        self.clash: tuple[Row, str] | None = None  # such a value, in a recording that also has another
+        self.numbers: set[int] = set()
+        self.numbered: Row | None = None
+        self.reaches_count = False
+        self.below_count = False
+
+    def add(self, row: Row, word: str, count: int, labels: Keyed) -> None:
+        number = _number(word)
+        if number is not None and number <= count:
+            self.known += 1
+            self.numbers.add(number)
+            self.numbered = self.numbered or row
+            self.reaches_count |= number == count
+            self.below_count |= number < count
+        elif word in SIDES:
+            self.known += 1
+        else:
+            self.unknown += 1
+            if self.unknown == 1:
+                self.stranger = row, word
+            if not labels.add(ascii(str(row.audio)), row.line, ascii(word)):
+                self.clash = self.clash or (row, word)
+
+
+def is_channel_word(word: str) -> bool:
+    return plain(word) in SIDES
+
+
+def _named(row: Row) -> tuple[str, list[str]]:
+    """The role under which the row names channels, and those. None are named if it means them all."""
+    fields = row.unsettled or {}
+    for role in CHANNELS:
+        value: Any = fields.get(role)
+        if value is not None:
+            written = value if isinstance(value, list) else [value]
+            words = [str(one).strip().lower() for one in written[:64]]
+            return role, [word for word in words if word not in EVERY]
+    return "channel", []
+
+
+def _number(word: str) -> int | None:
+    found = NUMBERED.fullmatch(word)
+    return int(found[1]) if found else None
+
+
+def _column(row: Row, role: str = "channel") -> str:
+    return str((row.unsettled or {}).get("columns", {}).get(role, role))

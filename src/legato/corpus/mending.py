@@ -1,0 +1,128 @@
+"""Keeps speech intelligible on its way to 16-bit mono.
+
+Averaging destroys stereo whose channels are in opposite phase, the range destroys loud floating-point audio,
+and rounding destroys very quiet audio. Only such clips are changed; all others keep their very samples.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import log10
+
+import numpy as np
+
+from legato.corpus.decoders import AudioError, header_of
+from legato.corpus.rows import Recording
+from legato.corpus.spans import Cut, Span, cut_spans
+
+CANCELLING = "channels would have cancelled"
+LOUD = "audio beyond full scale was scaled down"
+QUIET = "very quiet audio was scaled up"
+
+CANCELLED = 0.15  # of the power that the mix would have if its channels were unrelated
+FLOAT_OVERSHOOT, ANY_OVERSHOOT = 1.1, 2.0  # peaks; lossy codecs overshoot audio that was in range
+SILENT_SWING = 32  # from lowest to highest sample: a peak of -66 dB
+FAINTEST = 2**-22  # a peak of two steps of 24 bits
+PEAK = 0.9  # of a clip that is scaled
+VOICE_HZ = 150, 3400
+FRAME_SECONDS, FEWEST_FRAMES, MOST_FRAMES = 0.032, 6, 2000
+CONTRAST = 10  # of a spectrogram's mean to its median: 1.4 for hiss, 3 for pink noise, hundreds for speech
+
+Mend = tuple[str, str]  # one of the phrases above, and what was done
+
+
+@dataclass(slots=True)
+class Sound:
+    """A clip's 16-bit samples, and how to get them again."""
+
+    samples: np.ndarray
+    low: int
+    high: int
+    recording: Recording
+    scale: float = 1.0
+    mends: tuple[Mend, ...] = ()
+
+
+def read_sounds(
+    recording: Recording, rate: int, spans: Sequence[Span]
+) -> Iterator[tuple[int, Sound | AudioError]]:
+    """The number and sound of each span. Those whose channels cancel come last, from a second pass."""
+    cancelling: dict[int, list[int]] = {}
+    for number, cut in cut_spans(recording, rate, spans):
+        if isinstance(cut, AudioError):
+            yield number, cut
+        elif (position := _sole_channel(cut)) is not None:
+            cancelling.setdefault(position, []).append(number)
+        else:
+            yield number, _in_range(cut, recording, rate)
+    for position, numbers in cancelling.items():
+        channel = recording.channels[position] if recording.channels else position
+        alone = replace(recording, channels=(channel,))
+        mend = CANCELLING, f"they are in opposite phase, so only channel {channel + 1} is used"
+        for place, cut in cut_spans(alone, rate, [spans[number] for number in numbers]):
+            yield numbers[place], cut if isinstance(cut, AudioError) else _in_range(cut, alone, rate, mend)
+
+
+def _sole_channel(cut: Cut) -> int | None:
+    """If the mixed channels cancel, the position of the first strong one among them."""
+    if not cut.levels or cut.levels[0].products is None:
+        return None
+    products = np.sum([levels.products for levels in cut.levels if levels.products is not None], axis=0)
+    powers = products.diagonal()
+    if products.sum() >= CANCELLED * powers.sum():
+        return None
+    return int(np.argmax(powers >= powers.max() / 2))
+
+
+def _in_range(cut: Cut, recording: Recording, rate: int, *mends: Mend) -> Sound:
+    peak = max([levels.peak for levels in cut.levels], default=0.0)
+    if peak > FLOAT_OVERSHOOT and (peak > ANY_OVERSHOOT or _is_float(recording)):
+        own = max(float(np.abs(part).max(initial=0)) for part in cut.parts)  # the blocks hold other clips too
+        if own > 1:
+            return _scaled(cut, recording, own, LOUD, mends)
+    sound = _sound(cut, recording, 1.0, mends)
+    if len(sound.samples) and sound.high - sound.low < SILENT_SWING:
+        samples = cut.floats()
+        own = float(np.abs(samples).max())
+        if (
+            own >= FAINTEST
+            and np.ptp(samples) * PEAK / own >= SILENT_SWING / 32768
+            and _has_voice(samples, rate)
+        ):
+            return _scaled(cut, recording, own, QUIET, mends)
+    return sound
+
+
+def _is_float(recording: Recording) -> bool:
+    header = header_of(recording)
+    return header is not None and header.is_float
+
+
+def _scaled(cut: Cut, recording: Recording, peak: float, reason: str, mends: tuple[Mend, ...]) -> Sound:
+    scale = PEAK / peak
+    return _sound(
+        cut,
+        recording,
+        scale,
+        (*mends, (reason, f"by {20 * log10(scale):+.0f} dB, from a peak of {peak:.3g}")),
+    )
+
+
+def _sound(cut: Cut, recording: Recording, scale: float, mends: tuple[Mend, ...]) -> Sound:
+    samples = cut.pcm(scale)
+    if not len(samples):
+        return Sound(samples, 0, 0, recording)
+    return Sound(samples, int(samples.min()), int(samples.max()), recording, scale, mends)
+
+
+def _has_voice(samples: np.ndarray, rate: int) -> bool:
+    """Whether something stands out of the noise. An empty recording's hiss must stay silence."""
+    size = round(FRAME_SECONDS * rate)
+    frames = samples[: len(samples) // size * size].reshape(-1, size)
+    frames = frames[np.ptp(frames, axis=1) > 0]
+    if len(frames) < FEWEST_FRAMES:
+        return False
+    frames = frames[:: 1 + len(frames) // MOST_FRAMES].astype(np.float64)
+    spectra = np.fft.rfft((frames - frames.mean(1, keepdims=True)) * np.hanning(size))
+    hertz = np.fft.rfftfreq(size, 1 / rate)
+    power = np.abs(spectra[:, (hertz >= VOICE_HZ[0]) & (hertz <= VOICE_HZ[1])]) ** 2
+    return bool(power.mean() > CONTRAST * np.median(power))

@@ -1,0 +1,181 @@
+"""The unit of a corpus's times: seconds, milliseconds or samples. The audio tells which."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from itertools import islice
+from statistics import median
+
+from legato.corpus.decoders import Header
+from legato.corpus.fields import SAMPLE_TIMES, TIMES, Fields, build_row, claimed, plain
+from legato.corpus.rows import Recording, Row, Rows
+from legato.errors import LegatoError
+from legato.progress import note_once
+
+SAMPLED = 200  # segments, from the corpus's start
+SLACK = 0.1  # seconds by which rounded times may be off
+PADDING = 1.0  # seconds that a clip may have gained when it was cut
+SHORTEST = 0.2  # seconds; a corpus's usual segment is longer
+SLOWEST, FASTEST = 1, 40  # characters per second
+NO_TIMES = dict.fromkeys(role for role in (*TIMES, *SAMPLE_TIMES) if not role.startswith("duration"))
+
+
+class Unit(Enum):
+    SECONDS = "seconds"
+    MILLISECONDS = "milliseconds"
+    SAMPLES = "samples"
+
+    def per_second(self, header: Header) -> int:
+        return header.rate if self is Unit.SAMPLES else 1000 if self is Unit.MILLISECONDS else 1
+
+
+@dataclass(frozen=True)
+class _Segment:
+    """A row's times as it writes them, and what they can be held against."""
+
+    start: float
+    length: float
+    duration: float | None  # in seconds, if the row gives that besides its end
+    characters: int
+    header: Header
+    recording: int  # a hash
+
+    def seconds(self, unit: Unit) -> float:
+        return self.length / unit.per_second(self.header)
+
+    def fits(self, unit: Unit) -> bool:
+        return (self.start + self.length) / unit.per_second(self.header) <= self.header.seconds + SLACK
+
+    def is_whole_file(self, unit: Unit) -> bool:
+        outside = self.start / unit.per_second(self.header) >= self.header.seconds
+        return abs(self.seconds(unit) - self.header.seconds) <= (PADDING if outside else SLACK)
+
+    def matches_duration(self, unit: Unit) -> bool:
+        return self.duration is not None and abs(self.seconds(unit) - self.duration) <= 0.05 * self.duration
+
+
+class Times:
+    """Settles the times of one corpus. `rows` goes through it again, to sample its segments."""
+
+    def __init__(self, rows: Callable[[], Rows], header: Callable[[Recording], Header | None]) -> None:
+        self._rows = rows
+        self._header = header
+
+    def in_seconds(self, row: Row) -> Row:
+        """The row with its segment in seconds, or without one if its file is that segment."""
+        if not _has_times(row):
+            return row
+        fields = dict(row.unsettled or {})
+        if self._unit is None:
+            return build_row(row.file, row.line, fields | NO_TIMES, row.audio)
+        unit = _stated_unit(fields) or self._unit
+        if unit is Unit.SECONDS or (header := self._header(row.audio)) is None:
+            return row
+        fields |= NO_TIMES | {"start": row.start / unit.per_second(header)}
+        if row.seconds is not None:
+            fields |= {"duration": row.seconds / unit.per_second(header), "duration_ms": None}
+        return build_row(row.file, row.line, fields, row.audio)
+
+    @cached_property
+    def _unit(self) -> Unit | None:
+        """Of times that do not state theirs. None if they only say where each file was cut from."""
+        rows = (row for row in self._rows() if isinstance(row, Row) and _has_times(row))
+        first = None
+        segments = []
+        for row in islice(rows, SAMPLED):
+            first = first or row
+            if (header := self._header(row.audio)) is not None and row.audio.speed == 1:
+                segments.append(_segment(row, header))
+        if first is None or not segments:
+            return Unit.SECONDS
+        stated = _stated_unit(first.unsettled or {})
+        if any(_are_cut_already(segments, unit) for unit in ([stated] if stated else Unit)):
+            note_once(
+                f"{first.file}: each recording is as long as its segment, so {_columns(first)} only say "
+                "where it was cut from. The recordings are read whole."
+            )
+            return None
+        return Unit.SECONDS if stated else _infer(segments, first)
+
+
+def _has_times(row: Row) -> bool:
+    return row.is_segment and not NO_TIMES.keys().isdisjoint(row.unsettled or ())
+
+
+def _given(fields: Fields, *roles: str) -> list[str]:
+    return [str(fields[role]).strip() for role in roles if fields.get(role) not in (None, "")]
+
+
+def _stated_unit(fields: Fields) -> Unit | None:
+    """`build_row` has turned clock times, and those whose unit is written, into seconds."""
+    bare = _given(fields, "start", "end")
+    if _given(fields, "start_ms", "end_ms") or any(":" in time or time[-1:].isalpha() for time in bare):
+        return Unit.SECONDS
+    return None if bare else Unit.SAMPLES
+
+
+def _segment(row: Row, header: Header) -> _Segment:
+    fields = row.unsettled or {}
+    duration = claimed(fields.get("duration")) or claimed(fields.get("duration_ms"), 0.001)
+    has_end = bool(_given(fields, "end", "end_samples"))
+    return _Segment(
+        row.start, row.seconds or 0, duration if has_end else None, len(row.text), header, hash(row.audio)
+    )
+
+
+def _most(votes: Sequence[bool]) -> bool:
+    return sum(votes) > len(votes) / 2
+
+
+def _are_cut_already(segments: Sequence[_Segment], unit: Unit) -> bool:
+    return (
+        len({segment.recording for segment in segments}) == len(segments) > 1
+        and sum(segment.is_whole_file(unit) for segment in segments) >= 0.9 * len(segments)
+        and not _most([segment.fits(unit) for segment in segments])
+    )
+
+
+def _infer(segments: Sequence[_Segment], first: Row) -> Unit:
+    """Seconds if they fit the audio. Else the unit that a duration confirms, or the only likely one."""
+    fitting = [unit for unit in Unit if _most([segment.fits(unit) for segment in segments])]
+    usual = median(segment.length or segment.start for segment in segments)
+    if not fitting or Unit.SECONDS in fitting or usual < 100:
+        return Unit.SECONDS
+    for unit in fitting:
+        if _most([segment.matches_duration(unit) for segment in segments]):
+            return unit
+    columns = (first.unsettled or {}).get("columns", {})
+    is_speechbrain = plain(columns.get("end", "")) == "stop" and Unit.SAMPLES in fitting
+    likely = [unit for unit in fitting if _is_likely(segments, unit, 0 if is_speechbrain else SLOWEST)]
+    if is_speechbrain and Unit.SAMPLES in likely:
+        return Unit.SAMPLES
+    if len(likely) == 1:
+        note_once(f"{first.file}: {_columns(first)} are read as {likely[0].value}, since only those fit.")
+        return likely[0]
+    options = (
+        " ".join(f"--column {role}_{unit}={columns.get(role, role)}" for role in _roles(first))
+        for unit in ("ms", "samples")
+    )
+    raise LegatoError(
+        f"{first.file}, line {first.line}: {_columns(first)} cannot be seconds, since they run past the "
+        f"audio's end. If they are milliseconds, give {next(options)}; if samples, {next(options)}."
+    )
+
+
+def _is_likely(segments: Sequence[_Segment], unit: Unit, slowest: float) -> bool:
+    seconds = [segment.seconds(unit) for segment in segments]
+    characters = sum(segment.characters for segment in segments)
+    return median(seconds) >= SHORTEST and slowest <= characters / sum(seconds) <= FASTEST
+
+
+def _roles(row: Row) -> list[str]:
+    """Those that give the row's segment."""
+    fields = row.unsettled or {}
+    roles = [role for role in NO_TIMES if _given(fields, role)]
+    return [*roles, "duration"] if roles == ["start"] and _given(fields, "duration") else roles
+
+
+def _columns(row: Row) -> str:
+    columns = (row.unsettled or {}).get("columns", {})
+    return "the times in " + " and ".join(repr(columns.get(role, role)) for role in _roles(row))
