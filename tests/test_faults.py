@@ -156,7 +156,7 @@ def test_a_skipped_update_names_its_clip_and_a_lasting_fault_its_layer(store, tm
         legato.train(
             Allergic([clip.id for clip in store]), store, out=tmp_path / "all", settings={"train.steps": 40}
         )
-    torch.testing.assert_close(last_weights(tmp_path / "all"), TwoTerms().state_dict(), rtol=0, atol=0)
+    assert not list(tmp_path.glob("all/**/*.safetensors"))  # it has learnt nothing
 
 
 def test_rounding_among_ranks_is_mended_and_a_failed_validation_saves_first(store, held_out, tmp_path, capfd):

@@ -53,8 +53,9 @@ def test_it_resumes_exactly_and_on_other_ranks_with_a_warning(store, held_out, t
         last_weights(tmp_path / "broken"), last_weights(tmp_path / "whole"), rtol=0, atol=0
     )
     state = load_file(tmp_path / "whole/checkpoints/step-00000024/state.safetensors")
-    assert state["outer.velocity"].any()
-    assert not torch.equal(state["optimizer.main.0.mean.0"], state["rank-1.optimizer.main.0.mean.0"])
+    assert state["outer.velocity.decoder.weight"].any()
+    moment = "optimizer.main.mean.decoder.weight"
+    assert not torch.equal(state[moment], state[f"rank-1.{moment}"])
     run("whole", 26, ranks=3)
     assert "from 2 ranks in local mode" in capfd.readouterr().err
 

@@ -108,7 +108,7 @@ def test_the_best_checkpoint_outlives_newer_ones_and_is_the_model(store, held_ou
 
 def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_resumes(store, tmp_path):
     def save_file(tensors, path, metadata, original=checkpoints.save_file):
-        if "step-00000008" in str(path):
+        if "step-00000004" not in str(path):
             path.write_bytes(b"half")
             raise OSError(errno.ENOSPC, "No space left on device")
         original(tensors, path, metadata)

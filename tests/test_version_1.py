@@ -6,12 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from synthetic import SMALL, last_weights, read_lines
+from toys import Gan
 
 import legato
 from legato.recipes.loading import load_recipe
 
 STORED = Path(__file__).parent / "data" / "version-1"
+RESUMED = STORED.with_name(
+    "version-1-resumed"
+)  # more runs of that release, and the weights that it went on to
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 
 
@@ -56,6 +61,37 @@ def test_the_run_resumes_with_the_same_next_update(old):
     )
     last = read_lines(old / "run" / "metrics.jsonl")[-1]
     assert last["step"] == steps + 2 and last["loss"] == pytest.approx(EXPECTED["next_loss"], rel=2e-2)
+    expected = load_file(RESUMED / "run.safetensors")
+    torch.testing.assert_close(last_weights(old / "run"), expected, rtol=1e-4, atol=1e-5)
+
+
+def resume_gan(task, old, name, ranks=1):
+    run = shutil.copytree(RESUMED / name, old / name)
+    stored = load_recipe(run / "recipe.yaml").model_dump(mode="json", exclude={"model", "train"})
+    legato.train(task, old / "pcm.store", out=run, settings=stored | {"train.steps": 12}, ranks=ranks)
+    return last_weights(run)
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("muon", 1), ("local", 2)])
+def test_state_that_was_stored_by_position_resumes_to_the_same_weights(old, name, ranks):
+    torch.testing.assert_close(
+        resume_gan(Gan(), old, name, ranks), load_file(RESUMED / f"{name}.safetensors")
+    )
+
+
+def test_state_by_position_is_not_given_to_other_parameters(old):
+    task = Gan()
+    task.critic[0].requires_grad_(False)
+    with pytest.raises(legato.LegatoError, match="Resume for a step with the same ones frozen"):
+        resume_gan(task, old, "muon")
+
+
+@pytest.mark.parametrize("lost", ["model", "model/model.json", "model/weights.safetensors"])
+def test_the_runs_command_rebuilds_its_model(old, lost):
+    legato.files.remove(old / "run" / lost)
+    legato.train(old / "run" / "recipe.yaml", old / "pcm.store", out=old / "run")
+    model, store = legato.load(old / "run"), legato.Store(old / "pcm.store")
+    assert [model.transcribe(clip.audio()) for clip in store] == [clip.text for clip in store]
 
 
 @pytest.mark.parametrize("name", ["run", "doctor"])

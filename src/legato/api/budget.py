@@ -22,6 +22,7 @@ CPU_WEIGHTS, CPU_BYTES = 24, (1e9, 2.5e9)  # times the weights' size, within the
 GPU_SHARE = 0.7  # of the memory that the weights leave; the rest is for the allocator's slack
 STATE_COPIES = 4  # of the weights: two of the gradient, and two moments
 LOCAL_COPIES = 7  # more in local mode: three that stay, and four around an average
+AVERAGE_COPIES = 2
 MOST_SECONDS_PER_RANK = 1600.0
 FEWEST_STEPS_PER_EPOCH = 20
 
@@ -48,22 +49,22 @@ def choose(
     tokens: np.ndarray,
     usable: np.ndarray,
     before: Choices | None,
+    earlier: Recipe | None = None,
 ) -> Choices:
-    """A resumed run keeps its batch size always, and the rest while it stays on the same kind of device."""
+    """A resumed run keeps its batch size always, and the rest while it stays on the same kind of device.
+
+    It keeps its memory budget only if it holds as many copies of the weights as under its `earlier` recipe.
+    """
     device = device_name(world.device)
     kept = before if before is not None and before.device == device else None
     size = sum(parameter.numel() for parameter in task.parameters())
     precision = cast(Name, kept.precision) if kept else choose_precision(recipe.precision, world.device, size)
     if recipe.batch.memory_gb != "auto":
         memory = recipe.batch.memory_gb * 1e9
-    elif kept:
+    elif kept and _copies(earlier or recipe) == _copies(recipe):
         memory = kept.memory_bytes
     else:
-        memory = memory_budget(
-            task,
-            world,
-            STATE_COPIES + LOCAL_COPIES * (recipe.sync.mode == "local") + 2 * bool(recipe.average.decay),
-        )
+        memory = memory_budget(task, world, _copies(recipe))
         if meter := meter_for(world.device):
             trial = Trial(task, clips, tokens, Precision(precision, world.device), world.device, meter)
             memory = trial.budget(memory, usable)
@@ -76,6 +77,11 @@ def choose(
     else:
         batch = _batch_seconds(task, world.ranks, memory, clips.seconds[usable], tokens[usable])
     return Choices(batch, memory, precision, device)
+
+
+def _copies(recipe: Recipe) -> int:
+    local = LOCAL_COPIES if recipe.sync.mode == "local" else 0
+    return STATE_COPIES + local + (AVERAGE_COPIES if recipe.average.decay else 0)
 
 
 def _batch_seconds(task: Task, ranks: int, memory: float, seconds: np.ndarray, tokens: np.ndarray) -> float:

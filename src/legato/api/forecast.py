@@ -172,7 +172,7 @@ class _Forecast:
             pending = updater(update, 0.0, recorder)
             recorder.end_step(update.step)
         recorder.flush()
-        if pending.read().out_of_memory:
+        if pending.read().halted:
             raise LegatoError(
                 "The timed updates ran out of memory. Free the device, or lower batch.memory_gb."
             )

@@ -3,13 +3,15 @@
 import shutil
 from pathlib import Path
 
-from legato.api.run_folder import RECIPE
+from legato.api.run_files import restore_missing
+from legato.api.run_folder import RECIPE, has_weights
 from legato.errors import LegatoError
 from legato.files import atomic, read_versioned, write_json
 from legato.models.family import ModelSettings
 from legato.models.pretrained.base import PretrainedSettings
+from legato.progress import log
 from legato.recipes.loading import load_recipe
-from legato.training.checkpoints import WEIGHTS, read_tensors, write_tensors
+from legato.training.checkpoints import RUN_FILES, WEIGHTS, Checkpoints, read_tensors, write_tensors
 
 VERSION = 1
 HEADER = "model.json"
@@ -24,16 +26,39 @@ def longest_clip(folder: Path) -> float:
     return float(read_versioned(folder / HEADER, "model", VERSION)["longest_clip"])
 
 
-def has_weights(folder: Path) -> bool:
-    return (folder / WEIGHTS).is_file() or (folder / TRANSFORMERS_WEIGHTS).is_file()
-
-
 def is_own(path: Path) -> bool:
-    return (path / HEADER).is_file() or (path / "model" / HEADER).is_file()
+    has_header = (path / HEADER).is_file() or (path / "model" / HEADER).is_file()
+    return has_header or any(path.glob(f"checkpoints/step-*/{WEIGHTS}"))
+
+
+def rebuild(run: Path) -> None:
+    """Make what a run folder lacks anew from its checkpoints: its own files, and the model's weights."""
+    checkpoints = Checkpoints(run / "checkpoints")
+    model = run / "model"
+    newest_first = checkpoints.steps()[::-1]
+    archives = (checkpoints.path(step) / RUN_FILES for step in newest_first)
+    archive = next((path for path in archives if path.is_file()), None)
+    made = [] if archive is None else restore_missing(run, archive)
+    if (model / HEADER).is_file() and not has_weights(model):
+        whole = [step for step in newest_first if checkpoints.harm(step) is None]
+        if whole:
+            best = [step for step in checkpoints.history_at(whole[0]).best_steps if step in whole]
+            step = (best or whole)[0]
+            publish(load_recipe(model / RECIPE).model, model, checkpoints.path(step) / WEIGHTS)
+            made.append(f"the model's weights, of step {step}")
+    if made:
+        log.info(f"Rebuilt from the checkpoints of {run}: {', '.join(made)}")
 
 
 def find_model(path: Path) -> Path:
-    """The model folder that `path` is, or that the run at `path` has."""
+    """The model folder that `path` is, or that the run at `path` has. A run rebuilds a model that is gone."""
+    if is_own(path) and not (path / HEADER).is_file():
+        if not ((path / "model" / HEADER).is_file() and has_weights(path / "model")):
+            rebuild(path)
+        if not (path / "model" / HEADER).is_file():
+            raise LegatoError(
+                f"{path} lacks model/{HEADER}. The run's own `legato train` command rebuilds it."
+            )
     if not is_own(path):
         problem = "is not a run folder or its model/ folder" if path.exists() else "does not exist"
         raise LegatoError(f"{path} {problem}. Give the --out of a `legato train`.")

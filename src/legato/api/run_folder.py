@@ -1,7 +1,8 @@
 """A run's folder: whose it is, and where things lie in it. docs/formats.md describes the files."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from legato.recipes.schema import Recipe
 
 VERSION = 1
 HEADER, RECIPE, LOCK = "run.json", "recipe.yaml", ".lock"
+SUMMARY = "summary.json"
+MODEL_WEIGHTS = "weights.safetensors", "model.safetensors"  # the second is that of `transformers`
+READING = 2  # grows when some corpus comes to give other clips than it did
 # A resumed run may change these. Noises may have moved; their fingerprint decides.
 FREE_KEYS = (
     "train.",
@@ -56,13 +60,63 @@ class Choices:
     device: str
 
 
+@dataclass(frozen=True)
+class Begun:
+    """A corpus as the run began with it."""
+
+    name: str | None
+    fingerprint: str | None
+    read_otherwise: bool  # by an earlier Legato, which may have made other clips of it
+
+
+def has_weights(model: Path) -> bool:
+    return any((model / name).is_file() for name in MODEL_WEIGHTS)
+
+
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path, self.model = path, path / "model"
+    """With `replaces_idle`, a run that has saved nothing counts as none, so its settings may be corrected."""
+
+    def __init__(self, path: Path, replaces_idle: bool = False) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.checkpoints = path / "checkpoints"
+        self._replaces_idle = replaces_idle
 
     @property
     def claimed(self) -> bool:
-        return (self.path / HEADER).is_file()
+        return (self.path / HEADER).is_file() and (self.holds_training or not self._replaces_idle)
+
+    @property
+    def holds_training(self) -> bool:
+        return has_weights(self.model) or any(self.checkpoints.glob("[!.]*"))
+
+    def finished_at(self) -> int:
+        """The step at which the run last ended with its model in place, or else 0."""
+        with suppress(OSError, ValueError, KeyError, TypeError):  # a summary is a side output
+            summary = json.loads((self.path / SUMMARY).read_bytes())
+            return int(summary["steps"]) if summary["finished"] and has_weights(self.model) else 0
+        return 0
+
+    def check_checkpoints(self) -> None:
+        if self.claimed and has_weights(self.model) and not any(self.checkpoints.glob("step-*")):
+            raise LegatoError(
+                f"{self.path} has a trained model, but no checkpoint to resume from, and a new start would "
+                f"overwrite it. Choose another --out. With --init {self.path}, that run starts from it."
+            )
+
+    def corpus(self, role: str) -> Begun | None:
+        """`role` is "train" or "valid"."""
+        if not self.claimed:
+            return None
+        header = self._header()
+        return Begun(header["names"][role], header["identity"][role], self._reading() < READING)
+
+    def _reading(self) -> int:
+        return self._header().get("reading", 1) if self.claimed else READING
+
+    def stored_recipe(self) -> Recipe:
+        self._header()  # a newer format is a better explanation than its unknown keys
+        return load_recipe(self.path / RECIPE)
 
     def begun_with(self, recipe: Recipe) -> dict[str, Any]:
         """The run's own values for the retuned keys in which `recipe` differs from it."""
@@ -73,8 +127,7 @@ class RunFolder:
 
     def _keys_beside(self, recipe: Recipe) -> tuple[dict[str, Any], dict[str, Any]]:
         """The stored recipe's keys, and those of `recipe`."""
-        self._header()  # a newer format is a better explanation than its unknown keys
-        stored = load_recipe(self.path / RECIPE)
+        stored = self.stored_recipe()
         return dict(flatten(stored.model_dump(mode="json"))), dict(flatten(recipe.model_dump(mode="json")))
 
     def check_recipe(self, recipe: Recipe) -> None:
@@ -97,7 +150,13 @@ class RunFolder:
             raise self._foreign("store of noises or rooms")
         for field, noun in {"train": "training corpus", "valid": "validation corpus", "task": "task"}.items():
             if header["identity"][field] != getattr(identity, field):
-                raise self._foreign(f"{noun} ({header['names'][field] or 'none'}, as it was then)")
+                reread = field != "task" and header["names"][field] and self._reading() < READING
+                then = (
+                    "as an earlier Legato read it, whose store is not in the cache"
+                    if reread
+                    else "as it was then"
+                )
+                raise self._foreign(f"{noun} ({header['names'][field] or 'none'}, {then})")
 
     def start(self) -> str | None:
         """The model that the run was started from."""
@@ -133,7 +192,10 @@ class RunFolder:
         for folder in self.path, self.model:
             write_text(folder / RECIPE, recipe.to_yaml())
         header = {"identity": asdict(identity), "names": names, "choices": asdict(choices)}
-        write_json(self.path / HEADER, {"kind": "run", "version": VERSION, **header})
+        write_json(
+            self.path / HEADER, {"kind": "run", "version": VERSION, "reading": self._reading(), **header}
+        )
+        self._replaces_idle = False
 
     def _header(self) -> dict[str, Any]:
         return read_versioned(self.path / HEADER, "run", VERSION)
@@ -141,6 +203,9 @@ class RunFolder:
     def _check_empty(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise LegatoError(f"{self.path} is a file. Give --out a folder.")
+        if (self.path / HEADER).is_file():
+            self._header()  # it must be Legato's own
+            return
         names = sorted(entry.name for entry in self.path.glob("*") if not entry.name.endswith(BYSTANDERS))
         # With the lock file, these are what a start that failed before its header leaves behind.
         unfinished = LOCK in names and set(names) <= {LOCK, RECIPE, self.model.name}

@@ -10,7 +10,9 @@ from typing import cast
 
 import torch
 
+from legato.api import run_files
 from legato.api.model_folder import publish
+from legato.api.run_folder import RunFolder, has_weights
 from legato.api.setup import Setup
 from legato.api.summary import announce
 from legato.batching.feed import Feed
@@ -27,17 +29,20 @@ from legato.trace.events import rank_file
 from legato.trace.recorder import Recorder
 from legato.training.acceleration import USUAL_SHAPES, Accelerator
 from legato.training.calling import Calls, Loggers
-from legato.training.checkpoints import Checkpoints
+from legato.training.checkpoints import Checkpoints, finite_names
+from legato.training.failure import Failure
 from legato.training.history import History
 from legato.training.local import LocalUpdater
 from legato.training.logbook import Logbook
 from legato.training.loop import Intervals, Loop
 from legato.training.monitor import Monitor
 from legato.training.precision import Name, Precision
-from legato.training.scoring import Scorer
+from legato.training.saving import Saver
+from legato.training.side_outputs import SideOutput
 from legato.training.skips import Skips
 from legato.training.supply import Supply
 from legato.training.update import Updater
+from legato.training.validation import Validation
 
 SAME_COMMAND = "Give all ranks the same command and corpus, and an --out that they all see."
 
@@ -47,10 +52,10 @@ def run(setup: Setup, world: World, callbacks: Sequence[Callback], loggers: Sequ
     precision = Precision(cast(Name, setup.choices.precision), world.device, task)
     if world.device.type == "cpu" and precision.name != "fp32":
         bound_kernel_cache()
-    make_model = partial(publish, recipe.model, folder.model)
+    files = run_files.archive(folder.path, task) if world.leads else b""
     with (
         closing(_updater(setup, world, precision)) as updater,
-        closing(Checkpoints(folder.path / "checkpoints", recipe.checkpoint.keep, make_model)) as checkpoints,
+        closing(_checkpoints(setup, files)) as checkpoints,
     ):
         world.leader_first(lambda: checkpoints.set_aside_damaged() if world.leads else None)
         history = checkpoints.restore(task, updater.restore)
@@ -65,21 +70,49 @@ def run(setup: Setup, world: World, callbacks: Sequence[Callback], loggers: Sequ
         if history.out_of_patience(recipe.valid.patience):
             log.info(f"{folder.path} stopped early, at step {history.step}. Raise valid.patience to go on.")
             return history
+        owed = bool(setup.valid) and _intervals(setup).owes_validation(history, steps.stop)
         announce(setup, world, steps)
-        if steps:
-            history.stopped_early, own = False, [task] if isinstance(task, Callback) else []
+        if steps or owed:
+            history.stopped_early = False
             updater.keep_average(recipe.average.decay)
+            updater.failure = Failure()
             calls = Calls(
-                [*own, *callbacks],
+                [task, *callbacks] if isinstance(task, Callback) else callbacks,
                 world,
                 task,
                 folder.path,
                 steps.start,
                 steps.stop,
                 setup.plan.steps_per_epoch,
+                updater.failure,
             )
-            _loop(setup, steps, updater, checkpoints, history, calls, Loggers(loggers))
+            _loop(setup, steps, updater, checkpoints, history, calls, Loggers(loggers), files)
     return history
+
+
+def _checkpoints(setup: Setup, files: bytes) -> Checkpoints:
+    """Call before the weights are restored. What is infinite in a new task is so by design, as a mask is."""
+    return Checkpoints(
+        setup.folder.checkpoints,
+        setup.recipe.checkpoint.keep,
+        partial(publish, setup.recipe.model, setup.folder.model),
+        run_files=files,
+        finite=finite_names(setup.task.state_dict()),
+        published_from=setup.folder.finished_at(),
+    )
+
+
+def _mend_folder(folder: RunFolder, files: bytes) -> bool:
+    """Restore the files that a resumed run would need, and say whether the model has weights."""
+    if missing := run_files.restore_missing(folder.path, files):
+        log.warning(f"{folder.path} lost {', '.join(missing)} during the run. They are written anew.")
+    return has_weights(folder.model)
+
+
+def _intervals(setup: Setup) -> Intervals:
+    recipe = setup.recipe
+    validate = recipe.valid.every or setup.plan.steps_per_epoch
+    return Intervals(recipe.log.every, validate, recipe.checkpoint.every, recipe.valid.share)
 
 
 def _updater(setup: Setup, world: World, precision: Precision) -> Updater:
@@ -98,6 +131,7 @@ def _loop(
     history: History,
     calls: Calls,
     loggers: Loggers,
+    files: bytes,
 ) -> None:
     world = calls.world
     recipe, task, plan, path = setup.recipe, setup.task, setup.plan, setup.folder.path
@@ -106,9 +140,8 @@ def _loop(
     updater.accelerator = Accelerator(graphs)
     if speed.compile is True or (speed.compile == "auto" and history.compiled):
         updater.accelerator.start_compiling()
-    scorer = None if setup.valid is None else Scorer(task, setup.valid, world, supply.fits)
-    validate = recipe.valid.every or plan.steps_per_epoch
-    every = Intervals(recipe.log.every, validate, recipe.checkpoint.every, recipe.valid.share)
+    validation = Validation(task, setup.valid, world, supply.fits) if setup.valid else None
+    tracing = SideOutput("Writing the trace")
     with ExitStack() as held:
         logbook = held.enter_context(closing(Logbook(path, history.step, loggers))) if world.leads else None
         if world.leads:
@@ -119,8 +152,13 @@ def _loop(
         facts["gbit"] = gbit = link.measure_gbit(world, updater.gradient_bytes) if world.ranks > 1 else None
         facts |= {"torch": str(torch.__version__), "gradient_bytes": updater.gradient_bytes}
         if world.local_rank == 0:
-            held.enter_context(closing(Meter(path / "trace" / f"machine-{world.rank}.jsonl", os.getpid())))
-        with closing(Recorder(rank_file(path / "trace", world.rank), world.rank, clock, **facts)) as recorder:
+            with tracing.tried():
+                held.enter_context(
+                    closing(Meter(path / "trace" / f"machine-{world.rank}.jsonl", os.getpid()))
+                )
+        trace = rank_file(path / "trace", world.rank)
+        with closing(Recorder(trace, world.rank, clock, tracing.warn, **facts)) as recorder:
+            mend = partial(_mend_folder, setup.folder, files)
             monitor = Monitor(history, recorder, bar, logbook, plan.steps_per_epoch)
             if world.watchdog is not None:
                 world.watchdog.timeout = recipe.sync.timeout
@@ -131,16 +169,17 @@ def _loop(
                 gbit=gbit,
                 updater=updater,
                 schedule=recipe.schedule,
-                scorer=scorer,
-                checkpoints=checkpoints,
+                validation=validation,
+                saver=Saver(checkpoints, updater, history, world, recorder, mend),
                 monitor=monitor,
                 skips=Skips(updater, supply, world, steps.stop),
                 recorder=recorder,
                 history=history,
-                every=every,
+                every=_intervals(setup),
                 kept_best=recipe.checkpoint.best,
                 world=world,
                 calls=calls,
+                failure=updater.failure,
                 patience=recipe.valid.patience,
                 may_compile=speed.compile == "auto" and hot.has(task, "block"),
             ).run()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from legato.api import budget
 from legato.api.building import model_of
-from legato.api.model_folder import has_weights, write_header
-from legato.api.run_folder import Choices, Identity, RunFolder
+from legato.api.corpora import name_of, open_corpora
+from legato.api.model_folder import HEADER, write_header
+from legato.api.run_folder import Choices, Identity, RunFolder, has_weights
 from legato.api.screening import check
 from legato.api.transfer import starting_task
 from legato.batching import plan as planning
@@ -20,8 +21,7 @@ from legato.batching.feed import trimmed
 from legato.batching.noise import Surroundings
 from legato.callbacks import Callback, Logger
 from legato.distributed.world import World
-from legato.errors import LegatoError
-from legato.files import atomic, fingerprint
+from legato.files import atomic, fingerprint, remove
 from legato.models.family import ShippedTask
 from legato.models.recognition import RecognitionTask
 from legato.progress import log
@@ -31,6 +31,7 @@ from legato.store.packing import Source, open_source
 from legato.store.reader import Store
 from legato.store.screening import KEPT, SET_ASIDE, Screening
 from legato.task import Task
+from legato.training.checkpoints import Checkpoints
 
 LISTS = {SET_ASIDE: "set_aside.jsonl", KEPT: "suspect.jsonl"}
 EXTENT_SECONDS = 500.0  # 16 MB at 16 kHz, of whose reading a seek is a sixteenth
@@ -43,7 +44,7 @@ class Request:
     recipe: Recipe
     task: Task | None  # None means the recipe's model
     train: list[Source]
-    valid: Source | None
+    valid: list[Source]
     out: Path
     init: Path | None
     callbacks: Sequence[Callback] = ()
@@ -56,7 +57,7 @@ class Setup:
     folder: RunFolder
     task: Task
     train: Mix
-    valid: Store | None
+    valid: dict[str, Store]  # by name; the first picks the best model
     plan: planning.Plan
     terms: list[str]
     choices: Choices
@@ -65,39 +66,46 @@ class Setup:
 
 def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     """The leader goes first, and keeps the folder's lock in `held`. To the others it is a resumed run."""
-    recipe, folder = request.recipe, RunFolder(request.out)
+    recipe = request.recipe
+    folder = RunFolder(request.out, replaces_idle=world.leads)
     folder.check_recipe(recipe)
     folder.check_start(request.init)
-    if recipe.valid.patience and request.valid is None:
-        raise LegatoError("valid.patience counts validations. Give --valid.")
+    folder.check_checkpoints()
     rate = model_of(recipe).sample_rate if request.task is None else request.task.sample_rate
-    if (weights := recipe.data.weights) is not None and len(weights) != len(request.train):
-        raise LegatoError(
-            f"data.weights has {len(weights)} values for {len(request.train)} --train. Match them."
-        )
-    train = Mix([open_source(source, rate) for source in request.train])
-    valid = None if request.valid is None else open_source(request.valid, rate)
-    task = starting_task(recipe, request.task, request.init, folder, train).to(world.device)
-    train, surroundings = trimmed(train, task.columns()), _surroundings(recipe, rate)
+    corpora = open_corpora(recipe, request.train, request.valid, folder, rate)
+    task = starting_task(recipe, request.task, request.init, folder, corpora.train).to(world.device)
+    train = trimmed(corpora.train, task.columns())
+    surroundings = _surroundings(recipe, rate)
     around = [store.fingerprint for store in surroundings.stores] if surroundings else []
     identity = Identity(
-        _facts_of(task), train.fingerprint, valid.fingerprint if valid else None, planning.VERSION, around
+        _facts_of(task), train.fingerprint, corpora.valid_fingerprint, planning.VERSION, around
     )
     folder.check_identity(identity)
-    checked = check(task, train, recipe, None if valid is None else Mix(valid))
+    checked = check(task, train, recipe, Mix(list(corpora.valid.values())) if request.valid else None)
     checked.screening.require(recipe.check.most_lost)
-    if valid is not None and (doubts := check(task, Mix(valid), recipe).screening).counts(SET_ASIDE):
-        log.warning(f"Validation scores every clip, though training would skip {doubts.describe(SET_ASIDE)}.")
-    tokens, usable = checked.tokens, checked.screening.usable
-    choices = budget.choose(recipe, task, world, train, tokens, usable, folder.choices())
+    for name, valid in corpora.valid.items():
+        if (doubts := check(task, Mix(valid), recipe).screening).counts(SET_ASIDE):
+            log.warning(
+                f"Validation scores all of {name}, though training would skip {doubts.describe(SET_ASIDE)}."
+            )
+    tokens = checked.tokens
+    usable = checked.screening.usable & ~corpora.held_out
+    earlier = folder.stored_recipe() if folder.claimed else None
+    choices = budget.choose(recipe, task, world, train, tokens, usable, folder.choices(), earlier)
     plan = make_plan(recipe, train, tokens, usable, choices.batch_seconds)
     if world.leads:
         held.enter_context(folder.locked())
+        if earlier is not None and recipe.train.length(plan.steps_per_epoch) < _steps_done(folder):
+            request = replace(request, recipe=earlier)  # nothing will train, so the stored recipe stays true
         _claim(request, folder, task, identity, choices, train, checked.screening)
     if isinstance(task, RecognitionTask) and not has_weights(folder.model):
         task.advise(train.seconds[usable], tokens[usable], choices.batch_seconds)
     terms = list(task.counts(checked.sizes))
-    return Setup(recipe, folder, task, train, valid, plan, terms, choices, surroundings)
+    return Setup(recipe, folder, task, train, corpora.valid, plan, terms, choices, surroundings)
+
+
+def _steps_done(folder: RunFolder) -> int:
+    return max(Checkpoints(folder.checkpoints).steps(), default=0)
 
 
 def make_plan(
@@ -140,15 +148,18 @@ def _claim(
     folder.check_recipe(request.recipe)
     folder.check_identity(identity)
     if not folder.claimed:
-        write_header(folder.model, float(train.seconds[screening.usable].max()))
+        for leftover in folder.model, *(folder.path / name for name in LISTS.values()):
+            remove(leftover)  # of a start that saved nothing
+    if not (folder.model / HEADER).is_file():
         if isinstance(task, ShippedTask):
+            folder.model.mkdir(exist_ok=True)
             task.save_parts(folder.model)
-    trained = ", ".join(str(_name(source)) for source in request.train)
-    names = {"task": type(task).__name__, "train": trained, "valid": _name(request.valid)}
-    init = (
-        request.init.resolve() if request.init and request.init.exists() else request.init
-    )  # or a hub's name
-    names["init"] = folder.start() if folder.claimed else _name(init)
+        write_header(folder.model, float(train.seconds[screening.usable].max()))
+    names = {"task": type(task).__name__} | _corpus_names(request, folder)
+    init = request.init
+    if init is not None and init.exists():  # or else it is a hub's name
+        init = init.resolve()
+    names["init"] = folder.start() if folder.claimed else init and str(init)
     folder.claim(request.recipe, identity, names, choices)
     for action, name in LISTS.items():
         if screening.counts(action):
@@ -158,5 +169,9 @@ def _claim(
             log.warning(f"{verb} {screening.describe(action)}. They are listed in {folder.path / name}")
 
 
-def _name(source: Source | None) -> str | None:
-    return None if source is None else str(source.path if isinstance(source, Store) else source)
+def _corpus_names(request: Request, folder: RunFolder) -> dict[str, Any]:
+    """Of the validation corpora, only the one that picks the best model belongs to the run's identity."""
+    begun = folder.corpus("valid")
+    valid = [name_of(source) for source in request.valid]
+    picking = begun.name if begun is not None and begun.name in valid else next(iter(valid), None)
+    return {"train": ", ".join(map(name_of, request.train)), "valid": picking}

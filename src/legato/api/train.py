@@ -11,8 +11,10 @@ from typing import Any, cast
 import torch
 
 from legato.api.budget import agreed
+from legato.api.corpora import name_of
+from legato.api.model_folder import rebuild
 from legato.api.own import build, own_task
-from legato.api.run_folder import RunFolder
+from legato.api.run_folder import SUMMARY, RunFolder
 from legato.api.running import SAME_COMMAND, run
 from legato.api.setup import Request, Setup, set_up
 from legato.api.summary import summarise
@@ -40,7 +42,7 @@ from legato.training.tuning import tuned_for_training
 def train(
     task: Task | Callable[..., Task] | PathLike,
     train: Source | Sequence[Source],
-    valid: Source | None = None,
+    valid: Source | Sequence[Source] | None = None,
     *,
     out: PathLike,
     settings: Mapping[str, Any] | None = None,
@@ -52,19 +54,23 @@ def train(
     """Train a Task, or the model of a recipe given by name or path, and return the run's summary.
 
     A class or function that makes the Task is called on each rank, and so need not survive pickling.
-    Several training corpora are mixed, by `data.weights` if it is set.
+    Several training corpora are mixed, by `data.weights` if it is set. Several validation corpora are
+    each scored by themselves, and the first picks the best model.
     `settings` are recipe keys, such as `{"train.steps": 100}`. The same call again resumes. A Task ends
     with the weights of the last step; `out/model` has the best. On a stop signal the run saves, and
-    then raises KeyboardInterrupt.
+    then raises KeyboardInterrupt. On an error it saves too, and then raises that.
     """
     _check_kinds(task, callbacks, loggers)
     own, name = (None, task) if isinstance(task, str | os.PathLike) else (task, None)
-    recipe = _recipe_for(name, dict(flatten(settings or {})), RunFolder(Path(out)))
-    sources = list(train) if isinstance(train, list | tuple) else [cast(Source, train)]
+    sources = _listed(train)
     if not sources:
         raise LegatoError("Name at least one corpus to train on.")
+    held_out = [] if valid is None else _listed(valid)
     start = None if init is None else Path(init)
-    request = Request(recipe, None, sources, valid, Path(out), start, callbacks, loggers)
+    _check_paths([Path(out).absolute(), start, name, *map(name_of, sources + held_out)])
+    rebuild(Path(out))
+    recipe = _recipe_for(name, dict(flatten(settings or {})), RunFolder(Path(out), replaces_idle=True))
+    request = Request(recipe, None, sources, held_out, Path(out), start, callbacks, loggers)
     summary = launch(partial(_train_rank, request, own), ranks)
     if isinstance(own, Task) and (summary["ranks"] > 1 or recipe.average.decay):
         load_weights(own, checkpoint_path(request.out / "checkpoints", summary["steps"]) / WEIGHTS)
@@ -72,6 +78,21 @@ def train(
         log.info(f"Stopped and saved at step {summary['steps']}. The same command resumes.")
         raise KeyboardInterrupt
     return summary
+
+
+def _listed(sources: Source | Sequence[Source]) -> list[Source]:
+    return list(sources) if isinstance(sources, list | tuple) else [cast(Source, sources)]
+
+
+def _check_paths(paths: Sequence[PathLike | None]) -> None:
+    """A run writes them into JSON, and hands them to libraries that take only text."""
+    for path in filter(None, paths):
+        try:
+            os.fspath(path).encode()
+        except UnicodeEncodeError:
+            raise LegatoError(
+                f"The path {os.fspath(path)!a} is not UTF-8. Rename it, or link to it."
+            ) from None
 
 
 def _recipe_for(name: PathLike | None, settings: dict[str, Any], folder: RunFolder) -> Recipe:
@@ -118,17 +139,18 @@ def _train_rank(request: Request, own: Task | Callable[..., Task] | None, world:
         summary = summarise(setup, world, history)
         world.gather(None)  # every trace is whole
         if world.leads:
-            write_json(request.out / "summary.json", summary)
-            _write_report(request.out)
+            _write_summary(request.out, summary)
         world.gather(None)  # no rank returns before the last checkpoint is on disk
     return summary
 
 
-def _write_report(out: Path) -> None:
-    """The model is saved by now, and a report that fails must not look like a run that did."""
+def _write_summary(out: Path, summary: dict[str, Any]) -> None:
+    """The model is saved by now, and a summary or a report that fails must not look like a run that did."""
     try:
-        write_report(out, describe(traced := read_run([out])), traced)
-    except LegatoError as error:
+        write_json(out / SUMMARY, summary)
+        traced = read_run([out])
+        write_report(out, describe(traced), traced)
+    except Exception as error:
         log.warning(f"No report was written. {error}")
 
 
@@ -136,7 +158,7 @@ def _facts(setup: Setup) -> dict[str, Any]:
     """What ranks that see different files could disagree on."""
     return {
         "the training corpus's fingerprint": setup.train.fingerprint,
-        "the validation corpus's fingerprint": setup.valid.fingerprint if setup.valid else None,
+        "the validation corpus's fingerprint": [store.fingerprint for store in setup.valid.values()],
         "the derived columns": fingerprint(
             {name: column.settings for name, column in setup.task.columns().items()}
         ),

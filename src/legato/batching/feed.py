@@ -19,6 +19,7 @@ from torch.nn import functional
 
 from legato.batching.noise import Surroundings, surround
 from legato.batching.plan import MicroBatch, Plan
+from legato.batching.retry import retried
 from legato.batching.shapes import Shapes
 from legato.batching.speed import change_speed, lengths_at_speed
 from legato.batching.split import Fits, Time
@@ -47,6 +48,10 @@ class Update:
     padded: float  # and the same with padding
     finishers: Sequence[Callable[[], Batch]]
     clip_counts: Sequence[int]  # of each micro-batch
+
+    @classmethod
+    def empty(cls, step: int) -> "Update":
+        return cls(step, Sizes(np.zeros(0, np.int64)), 0.0, 0.0, [], [])
 
     def __len__(self) -> int:
         """This rank's micro-batches: none, if the update has fewer clips than there are ranks."""
@@ -158,11 +163,12 @@ class Feed:
 
     def state_dict(self) -> dict[str, Any]:
         """The first step that has not been handed out. It is the same on every rank, and for any number."""
-        return {"step": self._next, "plan": self._fingerprint()}
+        return {"step": self._next, "plan": self._fingerprint(), "updates": self.plan.fingerprint}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass starts there."""
-        if state["plan"] != self._fingerprint():
+        updates = state.get("updates", self.plan.fingerprint)  # the first release did not save it
+        if state["plan"] != self._fingerprint() or updates != self.plan.fingerprint:
             raise LegatoError("The position was saved with another store or plan, so it means nothing here.")
         self._first = self._next = max(int(state["step"]), self.steps.start)
 
@@ -189,7 +195,7 @@ class Feed:
             mine = [planned.clips.tolist() for share in shares.values() for planned in share[self._rank]]
             clips = list(dict.fromkeys(chain.from_iterable(mine)))
             try:
-                samples = dict(zip(clips, self.store.read(clips), strict=True))
+                samples = dict(zip(clips, retried(partial(self.store.read, clips)), strict=True))
             except MemoryError:
                 samples = {}  # each micro-batch then reads its own
             yield [(step, share, samples) for step, share in shares.items()]
@@ -214,12 +220,13 @@ class Feed:
         The consumer has freed its last batch by then. If that is not enough, the error is raised inside
         its step, where all ranks can recover together.
         """
+        stage = partial(self._stage, planned, samples)
         try:
-            return partial(self._finish, step, whole, self._stage(planned, samples))
+            return partial(self._finish, step, whole, retried(stage))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-        return lambda: self._finish(step, whole, self._stage(planned, samples))
+        return lambda: self._finish(step, whole, retried(stage))
 
     def _sizes(self, clips: np.ndarray, speeds: np.ndarray) -> Sizes:
         columns = {name: column.lengths(clips) for name, column in self._columns.items()}

@@ -5,9 +5,11 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 from itertools import accumulate, islice, pairwise
 
 import numpy as np
+import xxhash
 from numpy.typing import ArrayLike
 
 from legato.batching import draws
@@ -97,6 +99,16 @@ class Plan:
         windows = min(self.steps_per_epoch, math.ceil(audio / window_seconds)) if self.windowed else 1
         firsts = np.arange(windows + 1) * self.steps_per_epoch // windows
         self._windows: list[int] = firsts.tolist()  # the first step of each, and the end
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Two plans with the same one have the same clips, at the same speeds, in every update."""
+        counts = [(len(pool), count) for pool, count in self._pools]
+        digest = xxhash.xxh3_64(repr([VERSION, self.seed, counts, self._windows]).encode())
+        extents = [self._extents] if self.windowed else []
+        for array in self.seconds, self._speeds, *extents, *(pool for pool, _ in self._pools):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
 
     def epoch(self, number: int) -> range:
         """The steps of an epoch. Both count from 0, and steps count on across epochs."""

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from legato.cli.crash import traceback_kept_in
 from legato.cli.output import SOURCE_HELP, AsJson, print_json, print_rows
 from legato.cli.reading import MakeCorpus, reads_corpora
 from legato.cli.report import show_lines
@@ -26,7 +27,11 @@ def train(
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys.")
     ] = None,
     valid: Annotated[
-        str | None, typer.Option(metavar="SOURCE", help="Held-out clips that pick the best model.")
+        list[str] | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="Held-out clips. Repeat it to score several; the first picks the best model.",
+        ),
     ] = None,
     ranks: Annotated[int | None, typer.Option(metavar="N", help="Processes; one per GPU by default.")] = None,
     init: Annotated[
@@ -42,10 +47,10 @@ def train(
     settings = parse_overrides(overrides or [])
     from legato.api.train import train as run
 
-    held_out = None if valid is None else corpus(valid)
-    summary = run(
-        recipe, list(map(corpus, train)), held_out, out=out, settings=settings, ranks=ranks, init=init
-    )
+    sources = list(map(corpus, train))
+    held_out = list(map(corpus, valid or []))
+    with traceback_kept_in(out):
+        summary = run(recipe, sources, held_out, out=out, settings=settings, ranks=ranks, init=init)
     if place().rank:
         return  # under a launcher, one rank speaks for all
     if as_json:
@@ -59,6 +64,7 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
     from legato.doctor.prose import findings
     from legato.progress import clock
     from legato.training.scoring import describe
+    from legato.training.validation import by_corpus
 
     shares = sorted(summary["time"].items(), key=lambda item: -item[1])
     rows = {
@@ -71,9 +77,9 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
         ),
     }
     if best := summary["best"]:
-        rows["Best"] = (
-            f"{describe({name: best[name] for name in best if name != 'step'})} at step {best['step']:,}"
-        )
+        corpora = by_corpus({name: best[name] for name in best if name != "step"})
+        rows["Best"] = f"{describe(corpora.pop(''))} at step {best['step']:,}"
+        rows |= {f"  {name}": describe(measures) for name, measures in corpora.items()}
     path = out / "report.json"
     print_rows(rows | {"Model": str(out / "model")} | ({"Report": str(out / PAGE)} if path.is_file() else {}))
     if path.is_file():

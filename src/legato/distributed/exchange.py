@@ -35,15 +35,21 @@ class Exchange:
     """After `finish`, `gradients` and `notes` hold sums over all ranks. Notes ride with the last bucket."""
 
     def __init__(
-        self, parameters: Sequence[nn.Parameter], ranks: int, notes: int, half: bool = False
+        self,
+        parameters: Sequence[nn.Parameter],
+        ranks: int,
+        notes: int,
+        half: bool = False,
+        like: Tensor | None = None,
     ) -> None:
+        """`like` gives the device and the type, if there are no parameters."""
         self._parameters, self._ranks, self._half = list(parameters), ranks, half
         self.unreached = set(range(len(parameters)))  # those that have never had a gradient on this rank
         self.began: float | None = None  # when the first bucket of the latest exchange left
         # The notes come first in memory, beside the first layers, whose gradients come last.
         sizes = notes, *(parameter.numel() for parameter in parameters)
         edges = list(accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes))
-        self._flat = parameters[0].new_zeros(edges[-1])
+        self._flat = (parameters[0] if like is None else like).new_zeros(edges[-1])
         self.notes = self._flat[:notes]
         self.gradients = [
             self._flat.as_strided(parameter.shape, parameter.stride(), edge)

@@ -157,7 +157,12 @@ def _receive(pipe: Connection, process: BaseProcess, rank: int, store: dist.Stor
 
 
 def _rank_main(folder: Path, port: int, rank: int, ranks: int, log_level: int, parent: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and passes it on
+    for number in (
+        signal.SIGINT,
+        signal.SIGHUP,
+        signal.SIGQUIT,
+    ):  # the parent hears them too, and passes them on
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     log.setLevel(log_level)
 

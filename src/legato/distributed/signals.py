@@ -1,9 +1,12 @@
-"""Turns Ctrl-C, SIGTERM and Slurm's warning into a request, so that a run can save before it ends."""
+"""Turns Ctrl-C, a hang-up and a scheduler's signals into a request, so that a run can save before it ends."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+ALWAYS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
+UNLESS_IGNORED = signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU  # as `nohup` ignores the first
 
 
 @contextmanager
@@ -12,10 +15,8 @@ def on_stop_signal(react: Callable[[], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # Python delivers signals to the main thread alone
         return
-    before = {
-        number: signal.getsignal(number)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-    }
+    heard = [number for number in UNLESS_IGNORED if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.getsignal(number) for number in (*ALWAYS, *heard)}
 
     def handle(number: int, _: object) -> None:
         if number == signal.SIGINT:

@@ -75,6 +75,8 @@ class Watchdog:
 
     def first_cause(self, error: Exception) -> Exception:
         """What to report for an error here, which may only be the echo of another rank's end."""
+        if isinstance(error, RankFailed):  # the ranks have agreed on it
+            return self._post(error)
         if _is_echo(error):
             deadline = time.monotonic() + 6 * BEAT
             while self._failure is None and time.monotonic() < deadline:

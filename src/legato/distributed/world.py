@@ -77,16 +77,15 @@ class World:
         return results[0]
 
     @contextmanager
-    def on_any_failure(self, rescue: Callable[[], None]) -> Iterator[None]:
-        """Around work without collectives: if one rank fails, all call `rescue` before it raises."""
+    def on_any_failure(self, leave: Callable[[], None]) -> Iterator[None]:
+        """Around work without collectives. If it raises on one rank, the others call `leave`."""
         try:
             yield
-        except Exception:
+        except (Exception, SystemExit):
             self.gather(True)
-            rescue()
             raise
         if any(self.gather(False)):
-            rescue()
+            leave()
 
     def require_same(self, facts: dict[str, Any], remedy: str) -> None:
         first, *others = self.gather(facts)

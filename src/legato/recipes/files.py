@@ -16,6 +16,8 @@ PATH_KEYS = "model.text.file", "model.text.lexicon", "augment.noise.source", "au
 ARCH, PRETRAINED = "model.arch", "model.pretrained"  # the first may be lines instead, and the second a name
 CODE_KEYS = "task", "callbacks", "log.to"  # they name objects in the user's files
 
+MOST_VALUES = 100_000
+
 Keys = dict[str, Any]  # by dotted name
 
 
@@ -93,8 +95,8 @@ def parse_overrides(words: Iterable[str]) -> Keys:
         if not (key and equals):
             raise LegatoError(f"Expected KEY=VALUE, such as train.steps=1000, and got {word!r}.")
         try:
-            keys[key] = yaml.safe_load(value)
-        except (yaml.YAMLError, ValueError) as error:
+            keys[key] = _load(value, f"The value of {key}")
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise LegatoError(f"The value in {word!r} is not valid YAML.") from error
     return keys
 
@@ -113,7 +115,7 @@ def _locate(recipe: str | os.PathLike[str], folder: Path) -> Path:
 
 def parse(path: Path) -> Mapping[Any, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes())
+        content = _load(path.read_bytes(), str(path))
     except OSError as error:
         raise LegatoError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:
@@ -124,3 +126,19 @@ def parse(path: Path) -> Mapping[Any, Any]:
     if not isinstance(content, Mapping):
         raise LegatoError(f"{path} holds no recipe keys. `legato recipes conformer-ctc` prints an example.")
     return content
+
+
+def _load(text: str | bytes, name: str) -> Any:
+    """YAML, once its values are counted: a few lines of nested aliases can stand for billions."""
+    waiting = [yaml.compose(text, yaml.SafeLoader)]
+    count = 0
+    while waiting:
+        node = waiting.pop()
+        count += 1
+        if count + len(waiting) > MOST_VALUES:
+            raise LegatoError(f"{name} has over {MOST_VALUES:,} values, with its aliases written out.")
+        if isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+        elif isinstance(node, yaml.MappingNode):
+            waiting += [side for pair in node.value for side in pair]
+    return yaml.safe_load(text)

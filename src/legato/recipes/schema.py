@@ -35,6 +35,7 @@ FAMILIES: dict[str, type[ModelSettings]] = {
     "xtts": XttsSettings,
 }
 DEFAULT_EPOCHS = 10
+MOST_STEPS = 10**12
 
 
 def _names_an_object(reference: str) -> str:
@@ -49,8 +50,10 @@ Speed = Annotated[float, Field(ge=0.5, le=2)]
 
 
 class TrainSettings(Settings):
-    steps: int | None = Field(None, ge=1, description="updates")
-    epochs: int | None = Field(None, ge=1, description="with both set, the run ends at whichever comes first")
+    steps: int | None = Field(None, ge=1, le=MOST_STEPS, description="updates")
+    epochs: int | None = Field(
+        None, ge=1, le=10**9, description="with both set, the run ends at whichever comes first"
+    )
 
     def length(self, steps_per_epoch: int) -> int:
         limits = [limit for limit in (self.steps, (self.epochs or 0) * steps_per_epoch) if limit]
@@ -59,7 +62,9 @@ class TrainSettings(Settings):
 
 class BatchSettings(Settings):
     seconds: Positive | Literal["auto"] = Field("auto", description="of audio per update, over all ranks")
-    clips: int | None = Field(None, ge=1, description="makes `auto` so many mean clips for each rank")
+    clips: int | None = Field(
+        None, ge=1, le=10**9, description="makes `auto` so many mean clips for each rank"
+    )
     memory_gb: Positive | Literal["auto"] = Field("auto", description="for one micro-batch's activations")
 
 
@@ -120,6 +125,9 @@ class ValidSettings(Settings):
         None, gt=0, lt=1, description="of the wall time; beyond it, validations are left out"
     )
     patience: int | None = Field(None, ge=1, description="stop after so many validations without a new best")
+    holdout: float | None = Field(
+        None, ge=0, lt=1, description="without --valid, the share of the corpus to validate on"
+    )
 
 
 class SyncSettings(Settings):

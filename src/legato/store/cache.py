@@ -52,6 +52,21 @@ def hold(store: Store) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
+def stores_of(folder: Path, sample_rate: int) -> list[Store]:
+    """The whole stores that were packed from files in `folder`, if none of those is newer than its store."""
+    found = []
+    for path in cache_folder().glob(f"stores/{KEY}"):
+        with suppress(LegatoError, KeyError, OSError):
+            header = read_versioned(path / layout.HEADER, "store", layout.VERSION)
+            packed = (path / layout.HEADER).stat().st_mtime
+            sources = [Path(source).resolve() for source in header["sources"]]
+            inside = all(source.is_relative_to(folder) for source in sources)
+            unchanged = all(source.is_dir() or source.stat().st_mtime <= packed for source in sources)
+            if inside and unchanged and header["sample_rate"] == sample_rate:
+                found.append(Store(path))
+    return found
+
+
 def entries() -> list[Entry]:
     """The most recently used first."""
     patterns = {

@@ -15,6 +15,7 @@ from legato.files import atomic, fingerprint
 from legato.machine import granted_cores
 from legato.progress import Bar
 from legato.store import cache
+from legato.store.arrow import ArrowFile
 from legato.store.reader import Clip, Store
 
 VERSION = 1
@@ -51,7 +52,7 @@ def derive(store: Store, name: str, settings: Any, compute: Compute, parallel: b
     if not path.exists():
         _write(path, _compute(store, name, compute, granted_cores() if parallel else 1))
     try:
-        table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        table = ArrowFile(path).table()
     except (OSError, pa.ArrowException) as error:
         raise LegatoError(
             f"The cached column {path} is damaged. Remove it; it will be made again."

@@ -23,6 +23,7 @@ from legato.files import file_hash, read_versioned
 from legato.machine import granted_cores
 from legato.progress import Bar
 from legato.store import layout
+from legato.store.arrow import ArrowFile
 from legato.store.originals import read_original
 from legato.store.shards import THREADS, Shards
 from legato.text.files import saved_tokenizer
@@ -87,10 +88,8 @@ class Store:
             raise self._damaged(f"{layout.HEADER} does not match the index")
 
     @cached_property
-    def _columns(self) -> dict[str, Any]:
-        with self._reading():
-            index = pa.ipc.open_file(pa.memory_map(str(self.path / layout.INDEX))).read_all()
-        return {name: index[name] for name in layout.SCHEMA.names}
+    def _index(self) -> ArrowFile:
+        return ArrowFile(self.path / layout.INDEX)
 
     def _check_index(self) -> None:
         if file_hash(self.path / layout.INDEX) != self._index_hash:
@@ -129,7 +128,7 @@ class Store:
             yield self._clips(start, size)
 
     def _clips(self, start: int, count: int) -> list[Clip]:
-        rows = zip(*(self._columns[name].slice(start, count).to_pylist() for name in SHOWN), strict=True)
+        rows = zip(*(self.column(name).slice(start, count).to_pylist() for name in SHOWN), strict=True)
         return [
             Clip(
                 name,
@@ -167,15 +166,16 @@ class Store:
 
     def column(self, name: str) -> Any:
         """A column of the index as Arrow holds it."""
-        return self._columns[name]
+        with self._reading():
+            return self._index.table()[name]
 
     def strings(self, name: str, clips: Sequence[int]) -> list[str]:
         """The "id", "text" or "speaker" of some clips."""
-        column = self._columns[name]
+        column = self.column(name)
         return [column[clip].as_py() for clip in clips]
 
     def texts(self) -> Iterator[str]:
-        for chunk in self._columns["text"].chunks:
+        for chunk in self.column("text").chunks:
             yield from chunk.to_pylist()
 
     def extents(self, seconds: float) -> np.ndarray:
@@ -200,15 +200,21 @@ class Store:
         return list(self.rejections())
 
     def read(self, clips: Sequence[int]) -> list[np.ndarray]:
-        """The int16 samples of some clips, which must not be written to."""
+        """The int16 samples of some clips, held against their checksums. They must not be written to."""
         with self._reading():
             if self.storage == "index":
                 return _in_threads(self._original, clips, THREADS)
             places = (self.numbers(name)[clips].tolist() for name in ("shard", "offset", "size"))
             contents = self._shards.read(list(zip(*places, strict=True)))
             if self.storage == "flac":
-                return _in_threads(_from_flac, contents, granted_cores())
-            return [content.view(layout.SAMPLE) for content in contents]
+                samples = _in_threads(_from_flac, contents, granted_cores())
+            else:
+                samples = [content.view(layout.SAMPLE) for content in contents]
+        for clip, one, checksum in zip(clips, samples, self.numbers("checksum")[clips].tolist(), strict=True):
+            if xxhash.xxh3_64_intdigest(one.data) != checksum:
+                shard = layout.shard_name(self.numbers("shard")[clip], self.storage)
+                raise self._damaged(f"the audio of {self.strings('id', [clip])[0]} has changed in {shard}")
+        return samples
 
     def excerpt(self, clip: int, first: int, count: int) -> np.ndarray:
         """Part of a clip. Of a long one in PCM, only that part is read."""
@@ -225,7 +231,7 @@ class Store:
         reading = Reading(Corpus(self.path, audio_root=self._audio_root))
         locate = None if self._audio_root is None else Locator(self.path, reading)
         original, count, checksum = (
-            self._columns[n][clip].as_py() for n in ("original", "samples", "checksum")
+            self.column(n)[clip].as_py() for n in ("original", "samples", "checksum")
         )
         return read_original(original, self.sample_rate, count, checksum, locate)
 
@@ -234,10 +240,7 @@ class Store:
         self._check_index()
         with Bar("Verifying", len(self)) as bar:
             for clips in self.chunks(64):
-                for clip, samples in zip(clips, self.read([clip.position for clip in clips]), strict=True):
-                    same = xxhash.xxh3_64_intdigest(samples.data) == self.numbers("checksum")[clip.position]
-                    if not (same or self.storage == "index"):  # reading an original checks it
-                        raise self._damaged(f"the audio of {clip.id} has changed")
+                self.read([clip.position for clip in clips])
                 bar.update(clips[-1].position + 1)
 
     @contextmanager

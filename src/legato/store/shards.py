@@ -10,10 +10,8 @@ import numpy as np
 
 from legato.machine import granted_memory
 
-MAPPED_SHARE = 0.25  # of the memory; a store within it will stay in the page cache
-MAPPED_FILES = 128  # each map keeps a file open
+CACHED_SHARE = 0.25  # of the memory; a store within it will stay in the page cache
 CHECKED_AT_ONCE = 64  # shards whose size is checked on opening; on NFS, thousands would take a minute
-PAGE = 4096
 THREADS = 32  # a network file system answers each read late, but many at once
 GAP = 2**19  # bytes; reading through this much costs a spinning disk half a seek
 LONGEST_READ = 2**24
@@ -39,22 +37,22 @@ def read_bytes(path: Path, offset: int, size: int) -> bytes:
 
 
 class Shards:
-    """A small store is mapped, which saves a copy. From a large one, neighbours are fetched in one read.
+    """Nothing is mapped, since a file that is cut short under a map kills the process.
 
-    Raises EOFError for a file of the wrong size.
+    From a large store, neighbours are fetched in one read, and many reads at once. Raises EOFError for a
+    file of the wrong size.
     """
 
     def __init__(self, paths: Sequence[Path], sizes: Sequence[int]) -> None:
-        self._paths, self._sizes = paths, sizes
+        self._paths = paths
+        self._sizes = sizes
         self._check(range(0, len(paths), 1 + len(paths) // (CHECKED_AT_ONCE + 1)))
-        self._maps: dict[int, np.ndarray] = {}
-        self._mapped = len(paths) <= MAPPED_FILES and sum(sizes) < MAPPED_SHARE * granted_memory()
+        self._cached = sum(sizes) < CACHED_SHARE * granted_memory()
 
     def read(self, ranges: Sequence[Range]) -> list[np.ndarray]:
-        """Each range's bytes, in memory by the time this returns."""
-        if self._mapped:
-            self._check({shard for shard, _, _ in ranges})  # touching a map beyond its file kills the process
-            return [self._view(*wanted) for wanted in ranges]
+        """Each range's bytes."""
+        if self._cached:
+            return [self._bytes(*wanted) for wanted in ranges]
         found: dict[int, np.ndarray] = {}
         reads = _merged(ranges)
         with ThreadPoolExecutor(max(1, min(THREADS, len(reads))), "legato-read") as pool:
@@ -62,19 +60,14 @@ class Shards:
                 found |= pieces
         return [found[number] for number in range(len(ranges))]
 
-    def _view(self, shard: int, offset: int, size: int) -> np.ndarray:
-        if shard not in self._maps:
-            self._maps[shard] = np.asarray(np.memmap(self._paths[shard], np.uint8, "r"))
-        content = self._maps[shard][offset : offset + size]
-        content[::PAGE].copy()  # so that this thread waits for the disk, and not the next
-        return content
+    def _bytes(self, shard: int, offset: int, size: int) -> np.ndarray:
+        content = read_bytes(self._paths[shard], offset, size)
+        if len(content) < size:
+            raise EOFError(f"{self._paths[shard].name} ends early")
+        return np.frombuffer(content, np.uint8)
 
     def _fetch(self, read: _Read, ranges: Sequence[Range]) -> dict[int, np.ndarray]:
-        content = np.frombuffer(
-            read_bytes(self._paths[read.shard], read.start, read.stop - read.start), np.uint8
-        )
-        if len(content) < read.stop - read.start:
-            raise EOFError(f"{self._paths[read.shard].name} ends early")
+        content = self._bytes(read.shard, read.start, read.stop - read.start)
         pieces = {n: content[ranges[n][1] - read.start :][: ranges[n][2]] for n in read.wanted}
         sparse = sum(map(len, pieces.values())) < 0.9 * len(content)  # a view would keep the gaps in memory
         return {number: piece.copy() for number, piece in pieces.items()} if sparse else pieces

@@ -36,9 +36,14 @@ class Recorder:
     """With `device_clock`, spans also get the device's own time, which is read only once it has passed."""
 
     def __init__(
-        self, path: Path, rank: int, device_clock: Callable[[], DeviceEvent] | None = None, **facts: Any
+        self,
+        path: Path,
+        rank: int,
+        device_clock: Callable[[], DeviceEvent] | None = None,
+        on_error: Callable[[OSError], None] | None = None,
+        **facts: Any,
     ) -> None:
-        self.writer = Writer(path)
+        self.writer = Writer(path, on_error)
         self.device_clock, self._origin = device_clock, time.perf_counter()
         where = {"rank": rank, "host": socket.gethostname(), "pid": os.getpid(), "unix_time": time.time()}
         self.writer.write({"kind": "start", "version": VERSION, **where, **facts})

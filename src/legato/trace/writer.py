@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 RECORDS_PER_DOUBLING = 1024
 MOMENTS = "step", "start", "exchange_start"  # the numbers of a step that cannot be added up
@@ -13,18 +14,35 @@ SITES_PER_CAUSE = 16
 
 
 class Writer:
-    """Each event is one unbuffered write, so threads may share a writer and a fork repeats nothing."""
+    """Each event is one unbuffered write, so threads may share a writer and a fork repeats nothing.
 
-    def __init__(self, path: Path) -> None:
+    With `on_error`, a file that cannot be written is reported to it and not raised.
+    """
+
+    def __init__(self, path: Path, on_error: Callable[[OSError], None] | None = None) -> None:
+        self._on_error = on_error
+        self._file: IO[bytes] | None = None
+        self._steps = 0
+        self._block: dict[str, Any] | None = None
+        self._try(self._open, path)
+
+    def _open(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("ab", buffering=0)
         if self._file.seek(0, os.SEEK_END):
             self._file.write(b"\n")  # a killed run may have left half a line
-        self._steps = 0
-        self._block: dict[str, Any] | None = None
+
+    def _try(self, work: Callable[..., object], *arguments: object) -> None:
+        try:
+            work(*arguments)
+        except OSError as error:
+            if self._on_error is None:
+                raise
+            self._on_error(error)
 
     def write(self, event: dict[str, Any]) -> None:
-        self._file.write(json.dumps(_rounded(event), separators=(",", ":")).encode() + b"\n")
+        if self._file is not None:
+            self._try(self._file.write, json.dumps(_rounded(event), separators=(",", ":")).encode() + b"\n")
 
     def write_step(self, step: dict[str, Any]) -> None:
         """Blocks end by the count of steps alone, so they are the same on every rank."""
@@ -41,8 +59,11 @@ class Writer:
             self.write(block)
 
     def close(self) -> None:
-        with self._file:
+        try:
             self.flush()
+        finally:
+            if self._file is not None:
+                self._try(self._file.close)
 
 
 def add(totals: dict[str, Any], amounts: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from legato.callbacks import Callback, Logger
 from legato.distributed.world import World
 from legato.progress import log
 from legato.task import Task
+from legato.training.failure import Failure
 
 T = TypeVar("T")
 
@@ -25,8 +26,8 @@ class Calls:
     step: int
     steps: int
     steps_per_epoch: int
+    failure: Failure
     told_to_stop: bool = False
-    error: Exception | None = None
 
     def __post_init__(self) -> None:
         self.rank, self.ranks = self.world.rank, self.world.ranks
@@ -42,10 +43,8 @@ class Calls:
 
     def call(self, event: str, *arguments: Any) -> None:
         for callback in self.callbacks:
-            try:
+            with self.failure.deferred():
                 getattr(callback, event)(self, *arguments)
-            except Exception as error:
-                self.error = self.error or error
 
 
 class Loggers:

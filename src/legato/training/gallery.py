@@ -3,16 +3,17 @@
 import re
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from torch.utils.tensorboard import SummaryWriter
 
 from legato.corpus.audio import write_wav
 from legato.files import atomic, remove, write_text
 from legato.progress import log
 from legato.task import Exhibit, Picture
+from legato.training.board import Board
 
 RAMP = np.array([[13, 8, 60], [90, 24, 120], [190, 55, 95], [248, 140, 40], [252, 250, 170]])  # dark to light
 SMALLEST = 480, 240  # pixels
@@ -22,7 +23,7 @@ Shown = list[tuple[str, Mapping[str, Exhibit]]]  # each clip's text, and what th
 
 
 class Gallery:
-    def __init__(self, folder: Path, board: SummaryWriter) -> None:
+    def __init__(self, folder: Path, board: Board) -> None:
         self._folder, self._board = folder, board
         self._thread, self._waiting = ThreadPoolExecutor(1, "legato-gallery"), Future[None]()
 
@@ -49,13 +50,15 @@ class Gallery:
         path = self._folder / f"step-{step:08}" / re.sub(r"[^\w-]", "_", name)
         if isinstance(exhibit, Picture):
             image = _drawn(exhibit)
-            self._board.add_image(f"valid/{name}", np.asarray(image), step, dataformats="HWC")
             with atomic(path.with_suffix(".png")) as temporary:
                 image.save(temporary, "PNG")
+            with suppress(OSError):  # the logbook warns of a board that cannot be written
+                self._board.image(step, f"valid/{name}", np.asarray(image))
         else:
             samples = exhibit.make().nan_to_num().clamp(-1, 1)
-            self._board.add_audio(f"valid/{name}", samples, step, exhibit.sample_rate)
             write_wav(path.with_suffix(".wav"), samples.numpy(), exhibit.sample_rate)
+            with suppress(OSError):
+                self._board.audio(step, f"valid/{name}", samples, exhibit.sample_rate)
 
 
 def _drawn(picture: Picture) -> Image.Image:

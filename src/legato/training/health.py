@@ -12,6 +12,7 @@ from legato.distributed.world import World
 from legato.errors import LegatoError
 from legato.progress import log, note_once, plural
 from legato.task import Recogniser, Task
+from legato.training.side_outputs import SideOutput
 from legato.training.update import Updater
 
 NAMED = 5
@@ -63,9 +64,11 @@ def warn_of_idle_parameters(updater: Updater, world: World, step: int) -> None:
 
 def warn_of_blanks(task: Task, update: Update, world: World, step: int) -> None:
     if isinstance(task, Recogniser):
-        with evaluating(task), torch.no_grad():
+        speaks = True
+        with SideOutput("The check for blanks").tried(), evaluating(task), torch.no_grad():
             texts = map_within_memory(lambda batch: task.recognise(batch.audio, batch.lengths), update)
-        if not any(world.gather(any(map(any, texts)))):
+            speaks = any(map(any, texts))
+        if not any(world.gather(speaks)):
             log.warning(
                 f"At step {step} the model still emits only blanks. Unless that ends soon, try a longer "
                 "schedule.warmup or a lower optimizer.rate, and check that the texts belong to their audio."

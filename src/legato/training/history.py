@@ -34,6 +34,10 @@ class History:
         self.best, *self.runners_up = sorted(results, key=rank)[:kept]
         self.since_best = 0 if improved else self.since_best + 1
 
+    def forget_best(self) -> None:
+        self.best = None
+        self.runners_up = []
+
     def out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.since_best >= patience
 

@@ -22,10 +22,12 @@ from legato.task import Task
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
 from legato.training.optimizers import OptimizerSettings
+from legato.training.phases import FLAGS, Part
 from legato.training.precision import Precision
-from legato.training.update import FLAGS, Awaited, Outcome, Part, Pending, Updater
+from legato.training.update import Awaited, Outcome, Pending, Updater
 
-VELOCITY, RANKS = "outer.velocity", "outer.ranks"
+VELOCITY = "outer.velocity."  # before a parameter's name
+RANKS = "outer.ranks"
 POLL_EVERY = 4  # updates
 
 
@@ -43,6 +45,8 @@ class _Travelling:
 
 
 class LocalUpdater(Updater):
+    _own_prefixes = *Updater._own_prefixes, VELOCITY
+
     def __init__(
         self,
         task: Task,
@@ -57,13 +61,26 @@ class LocalUpdater(Updater):
         super().__init__(task, terms, settings, precision, World(world.device, world.rank), seed)
         self.mode, self.lag, self._everyone, self._every = "local", 2 * every, world, every
         self._momentum = momentum
-        self._weights = [weight.detach() for part in self._parts for weight in part.parameters]
-        self._velocity = torch.zeros_like(self._flat())
-        self._shared = self._start = self._velocity[:0]  # set by the first update, once weights are restored
+        self._use(self._parts)
         self._round: list[_Travelling] = []
         self._in_flight: tuple[Any, Tensor, list[_Travelling]] | None = None
         self._poll: tuple[Any, Tensor] | None = None
         self._pieces = 1  # of each micro-batch, since this rank ran out of memory
+
+    def _use(self, parts: list[Part]) -> None:
+        super()._use(parts)
+        self._tensors = [weight.detach() for weight in self._weights().values()]
+        self._velocity = torch.zeros_like(self._flat())
+        self._shared = self._start = self._velocity[:0]  # set by the next update, once weights are restored
+
+    def _live_state(self) -> dict[str, Tensor]:
+        views = torch._utils._unflatten_dense_tensors(self._velocity, self._tensors)
+        velocities = {VELOCITY + name: view for name, view in zip(self._weights(), views, strict=True)}
+        return super()._live_state() | velocities
+
+    def _halt(self, part: Part) -> None:
+        """The others have trained on alone, and cannot go back. This rank rests until all have stopped."""
+        self._halted.fill_(True)
 
     def __call__(self, update: Update, factor: float, recorder: Recorder, stop: bool = False) -> Awaited:
         if not len(self._shared):
@@ -90,6 +107,8 @@ class LocalUpdater(Updater):
         return [*self.task.parameters(), self._shared, self._start, self._velocity]
 
     def settle(self) -> None:
+        if not len(self._shared):
+            return  # no update has come since the last time
         self._read_poll()
         if self._round:
             self._end_round()
@@ -117,12 +136,12 @@ class LocalUpdater(Updater):
             outcome.landed = Pending(*outcome.known, self._names, averaged.clone())
 
     def _flat(self) -> Tensor:
-        return retry_on_oom(lambda: torch.cat([weight.reshape(-1) for weight in self._weights]))
+        return retry_on_oom(lambda: torch.cat([weight.reshape(-1) for weight in self._tensors]))
 
     def _set(self, flat: Tensor) -> None:
-        parts = flat.split([weight.numel() for weight in self._weights])
+        parts = flat.split([weight.numel() for weight in self._tensors])
         torch._foreach_copy_(
-            self._weights, [part.view(w.shape) for part, w in zip(parts, self._weights, strict=True)]
+            self._tensors, [part.view(w.shape) for part, w in zip(parts, self._tensors, strict=True)]
         )
         self._start = flat
 
@@ -148,16 +167,17 @@ class LocalUpdater(Updater):
 
     def state_to_save(self) -> dict[str, Tensor]:
         """The leader's state has its usual names, so the checkpoint also resumes in the other modes."""
-        own = {} if self._everyone.leads else {name: tensor.cpu() for name, tensor in self.state().items()}
+        state = {} if self._everyone.leads else self.state()
+        own = {name: tensor.cpu().clone() for name, tensor in state.items() if not name.startswith(VELOCITY)}
         others = self._everyone.collect(own)
         theirs = {
             f"rank-{rank}.{name}": tensor
             for rank, state in enumerate(others)
             for name, tensor in state.items()
         }
-        return self.state() | theirs | {VELOCITY: self._velocity, RANKS: torch.tensor(self._everyone.ranks)}
+        return self.state() | theirs | {RANKS: torch.tensor(self._everyone.ranks)}
 
-    def restore(self, saved: Mapping[str, Tensor]) -> None:
+    def restore(self, saved: Mapping[str, Tensor], version: int) -> None:
         prefix = f"rank-{self._everyone.rank}."
         own = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
         if RANKS in saved and int(saved[RANKS]) != self._everyone.ranks:
@@ -165,6 +185,5 @@ class LocalUpdater(Updater):
                 f"The checkpoint is from {int(saved[RANKS])} ranks in local mode. "
                 f"On {self._everyone.ranks} the run goes on with the same clips, but not exactly as before."
             )
-        super().restore({name: tensor for name, tensor in (dict(saved) | own).items() if name != RANKS})
-        if VELOCITY in saved:
-            self._velocity.copy_(saved[VELOCITY])
+        merged = {name: tensor for name, tensor in (dict(saved) | own).items() if name != RANKS}
+        super().restore(merged, version)

@@ -3,8 +3,9 @@
 import statistics
 import time
 from collections import deque
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from collections.abc import Generator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from legato.batching.feed import Update
@@ -19,16 +20,17 @@ from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
 from legato.training import health
 from legato.training.acceleration import COMPILING_HARMS, COMPILING_REPAYS, quiet_collector
-from legato.training.average import TRAINED
 from legato.training.calling import Calls
-from legato.training.checkpoints import Checkpoints
+from legato.training.failure import Failure, Halt
 from legato.training.history import History
 from legato.training.monitor import Monitor
+from legato.training.saving import Saver
 from legato.training.schedule import ScheduleSettings
-from legato.training.scoring import Result, Scorer
+from legato.training.scoring import Result
 from legato.training.skips import Skips
 from legato.training.supply import Supply
 from legato.training.update import Awaited, Updater
+from legato.training.validation import Validation
 
 FIRST_CHECK = 20  # updates, after which unconnected parameters and ranks that drift apart show
 COMPUTING = Cause.FORWARD, Cause.BACKWARD, Cause.EXCHANGE, Cause.OPTIMIZER
@@ -42,20 +44,29 @@ class Intervals:
     checkpoint: int
     validation_share: float | None  # of the wall time, at most
 
+    def owes_validation(self, history: History, last: int) -> bool:
+        """Whether the run was saved at a step whose validation had failed."""
+        regular = history.step % self.validate == 0 and self.validation_share is None
+        due = history.step > 0 and (regular or history.step >= last)
+        return due and (history.valid or {}).get("step") != history.step
+
 
 def _clocks() -> dict[str, float]:
     """CPU time that passes while the loop waits tells decoding from a blocked read."""
     return {"seconds": time.perf_counter(), "cpu": time.process_time()}
 
 
-class _OutOfMemory(Exception):
-    """The update after `history.step` changed nothing, nor has any since."""
-
-
 def _lasting_shortage(step: int, error: Exception) -> LegatoError:
     return LegatoError(
         f"Memory ran out at step {step}, in work that smaller batches do not shrink "
         f"({first_line(error)}). Free the device. The same command resumes from the last checkpoint."
+    )
+
+
+def _short_in_validation(step: int) -> LegatoError:
+    return LegatoError(
+        f"Validation ran out of memory at step {step}, even with one clip at a time. "
+        "Free the device, and the same command resumes. If a long clip is the cause, cut it up."
     )
 
 
@@ -67,8 +78,8 @@ class Loop:
     steps: range
     updater: Updater
     schedule: ScheduleSettings
-    scorer: Scorer | None
-    checkpoints: Checkpoints
+    validation: Validation | None
+    saver: Saver
     monitor: Monitor
     skips: Skips
     recorder: Recorder
@@ -77,93 +88,144 @@ class Loop:
     kept_best: int
     world: World
     calls: Calls
+    failure: Failure
     patience: int | None
     may_compile: bool  # once the run shows itself long enough
     gbit: float | None  # of the link, if there are several ranks
     _pending: deque[Awaited] = field(default_factory=deque)
     _asked_to_stop: bool = False  # this rank got a signal
     _stopping: bool = False  # all ranks know
+    _diverged: bool = False
     _fetch: dict[str, float] = field(default_factory=dict)  # the latest wait for data
-    _saved: int = 0
     _plain_pace: float | None = None  # seconds for a step, before the run chose to compile
-    _failure: LegatoError | None = None  # why they stop, if not for a signal
 
     def run(self) -> None:
-        """Train to the last step, or until a signal or a lasting fault; each ends with a checkpoint."""
+        """Train to the last step, a signal or an error. The one way out saves the last whole step."""
         self.updater.task.train()
         with on_stop_signal(self._ask_to_stop), quiet_collector():
-            self.calls.call("on_start")
-            while not self._train():
-                self._make_room()
-            self._finish_saving()
+            self._train_to_end()
+            saved = self._finish_saving()
         self.calls.call("on_end")
-        if (failure := self._failure or self._own_failure) is not None:
-            raise failure
-
-    @property
-    def _own_failure(self) -> Exception | None:
-        """An error on this rank that leaves the training sound, so that the run saves before it ends."""
-        return self.calls.error or self.updater.accelerator.error
+        if (error := self.failure.of_any_rank(self.world)) is not None:
+            if saved:
+                log.info(f"The run is saved at step {self.history.step}. The same command resumes.")
+            raise error
 
     def _ask_to_stop(self) -> None:
         self._asked_to_stop = True
 
+    def _train_to_end(self) -> None:
+        """An error that the other ranks do not know of, or that came in mid-update, allows no save."""
+        try:
+            self._begin()
+            while not self._train() and self._make_room():
+                pass
+        except Halt:
+            pass
+        except Exception as error:
+            if is_out_of_memory(error):
+                error = _lasting_shortage(self.failure.step, error)
+            if self.world.ranks > 1 or self.updater.midway:
+                raise error
+            self.failure.record(error)
+            with suppress(Halt):
+                self._catch_up()
+
+    def _finish_saving(self) -> bool:
+        try:
+            saved = self.saver.finish()
+        except Exception as error:  # as when the device is lost, which the first error has said better
+            raise self.failure.error or error from None
+        self.failure.record(self.saver.checkpoints.error)
+        return saved
+
+    def _begin(self) -> None:
+        self.failure.at(self.history.step + 1)
+        self.calls.call("on_start")
+        with self.failure.deferred():
+            self.updater.begin()
+        if self.validation is not None and self.every.owes_validation(self.history, self.steps.stop):
+            self.monitor.rate = self._factor(self.history.step) * self.updater.peak_rate
+            self._conclude(self._validate(), save=True)
+
     def _train(self) -> bool:
-        """False if it ended because a rank ran out of memory."""
+        """False if it ended because a rank ran out of memory or failed."""
         self._await(self.history.step + 1)
-        with closing(self.supply.feed(range(self.history.step, self.steps.stop)).updates()) as updates:
-            for update in updates:
-                self._fetch = {name: now - self._fetch[name] for name, now in _clocks().items()}
-                try:
+        try:
+            with closing(self._updates()) as updates:
+                for update in updates:
+                    self._fetch = {name: now - self._fetch[name] for name, now in _clocks().items()}
                     self._step(update)
-                except _OutOfMemory:
-                    return False
-                except Exception as error:
-                    if is_out_of_memory(error):
-                        raise _lasting_shortage(update.step + 1, error) from error
-                    raise
-                if self._stopping:
-                    break
-                self._await(update.step + 2)
+                    if self._stopping:
+                        break
+                    self._await(update.step + 2)
+        except Halt:
+            self._pending.clear()
+            self.updater.trainable.undo()
+            return False
         return True
+
+    def _updates(self) -> Generator[Update, None, None]:
+        """If the feed fails, empty updates follow: the other ranks learn of it from the next exchange."""
+        step = self.history.step
+        if self._stopping or step >= self.steps.stop:
+            return
+        with (
+            self.failure.deferred(),
+            closing(self.supply.feed(range(step, self.steps.stop)).updates()) as feed,
+        ):
+            for update in feed:
+                yield update
+                step += 1
+        yield from map(Update.empty, range(step, self.steps.stop))
 
     def _await(self, step: int) -> None:
         self.recorder.step = min(step, self.steps.stop)
+        self.failure.at(self.recorder.step)
         self.recorder.enter(Cause.DATA)
         self._fetch = _clocks()
 
-    def _make_room(self) -> None:
-        self._pending.clear()
+    def _make_room(self) -> bool:
+        """Prepare to redo the update that was halted. False if more than memory was wrong."""
+        if any(self.world.gather(bool(self.failure))):
+            return False
         self.updater.go_on()
         try:
             self.supply.shrink(self.history.step)
-        except LegatoError:
-            self._rescue()
-            raise
+        except LegatoError as error:
+            self.failure.record(error)
+            return False
         self.history.budgets[device_name(self.world.device)] = self.supply.budget
         log.warning(
             f"A rank ran out of memory at step {self.history.step + 1}. The update is redone with the same "
             f"clips, and micro-batches are now held to {max(0, self.supply.budget) / 1e9:.3g} GB."
         )
+        return True
+
+    def _factor(self, step: int) -> float:
+        return self.schedule.factor(step, max(step, self.steps.stop), self.supply.plan.seconds_per_step)
 
     def _step(self, update: Update) -> None:
-        step, last, plan = update.step + 1, self.steps.stop, self.supply.plan
-        factor = self.schedule.factor(step, last, plan.seconds_per_step)
-        stop = self._asked_to_stop or self.calls.told_to_stop or self._own_failure is not None
-        self._pending.append(self.updater(update, factor, self.recorder, stop))
+        step = update.step + 1
+        last = self.steps.stop
+        stop = self._asked_to_stop or self.calls.told_to_stop or bool(self.failure)
+        self._pending.append(self.updater(update, self._factor(step), self.recorder, stop))
+        self.monitor.queued(step)
         self.recorder.enter(Cause.LOG)
         self.calls.step = step
         self.calls.call("on_step")
         while len(self._pending) > self.updater.lag:
             self._read()
         self._stopping |= self.updater.stopping
-        validate = self.scorer is not None and (step == last or self._validation_due(step))
+        validate = self.validation is not None and (step == last or self._validation_due(step))
         save = step % self.every.checkpoint == 0 or step == last
-        if validate or save or self._stopping or step in (self._first_check, self._blanks_end):
+        checked = step in (self._first_check, self._blanks_end)
+        if validate or save or checked or self._stopping or self.updater.trainable.changed:
             self._pause(update, validate, save)
         if self._plain_pace and step == self._first_check + FIRST_CHECK:
             self._review_compiling()
-        self.checkpoints.check()
+        self.saver.checkpoints.check()
+        self.failure.record(self.saver.checkpoints.error or self.updater.accelerator.error)
         facts: dict[str, Any] = {"audio": update.audio, "padded": update.padded, "fetch": self._fetch}
         if (began := self.updater.exchange_began) is not None:
             facts["exchange_start"] = self.recorder.since_start(began)
@@ -186,30 +248,45 @@ class Loop:
         return self.world.gather(spent <= self.every.validation_share * total)[0]
 
     def _read(self, write: bool = True) -> None:
-        if (outcome := self._pending.popleft().read()).out_of_memory:
-            raise _OutOfMemory
+        if (outcome := self._pending[0].read()).halted:
+            raise Halt
         self.monitor.observe(outcome)
-        self._failure = self._failure or self.skips.observe(outcome)
-        self._stopping |= outcome.stop or self._failure is not None
+        self._pending.popleft()
+        lasting = self.skips.observe(outcome)
+        self.failure.record(lasting)
+        self._diverged |= lasting is not None
+        self._stopping |= outcome.stop or self._diverged
         if write and outcome.step % self.every.log == 0:
             self.monitor.write_row()
 
-    def _pause(self, update: Update, validate: bool, save: bool) -> None:
-        """Catch up with the device, then check, validate, log and save what is due."""
+    def _catch_up(self) -> None:
+        """Wait for the ranks and the device. The last step's row is left to wait for its validation."""
         if self.world.ranks > 1:
             self.recorder.enter(Cause.EXCHANGE)
         self.updater.settle()
         self.recorder.enter(Cause.LOG)
         while self._pending:
-            self._read(write=len(self._pending) > 1)  # this step's row waits for its validation
+            self._read(write=len(self._pending) > 1)
+
+    def _pause(self, update: Update, validate: bool, save: bool) -> None:
+        """Catch up with the device, then check, validate, log and save what is due."""
+        self._catch_up()
         self._check_health(update)
-        result = self._validate() if validate and not self._failure else None
+        self._follow_freezing()
+        self._conclude(self._validate() if validate and not self._diverged else None, save)
+
+    def _conclude(self, result: Result | None, save: bool) -> None:
         if result or self.history.step == self.steps.stop or self.history.step % self.every.log == 0:
             self.monitor.write_row(result)
         self._consider_ending(result)
+        self._follow_freezing()
         best = result is not None and self.history.step in self.history.best_steps
-        if save or best or self._stopping:
-            self._save()
+        if (save or best or self._stopping) and self.history.step > self.history.skipped:
+            self.saver.save()
+
+    def _follow_freezing(self) -> None:
+        with self.failure.deferred():
+            self.updater.follow_freezing()
 
     def _consider_ending(self, result: Result | None) -> None:
         if result is not None:
@@ -273,53 +350,21 @@ class Loop:
                 f"each step. Expect {link.describe(remedies)}."
             )
 
-    def _save(self) -> None:
-        self.recorder.enter(Cause.CHECKPOINT)
-        state = self.updater.state_to_save()
-        if self.world.leads:
-            self.checkpoints.wait(self.recorder.tick)
-            with self.updater.published():
-                state |= {} if self.updater.average is None else {TRAINED: self.updater.average.other}
-                self.checkpoints.save(self.updater.task, state, self.history)
-        self._saved = self.history.step
-
-    def _finish_saving(self) -> None:
-        """A rank that left with an error would end the others, the writer among them."""
-        self.checkpoints.wait(self.recorder.tick)
-        self.world.gather(None)
-
-    def _rescue(self) -> None:
-        """The run is about to fail, but its training so far is sound."""
-        if self.history.step > max(self.steps.start, self._saved):
-            self._save()
-        self._finish_saving()
-
     def _validate(self) -> Result:
-        assert self.scorer is not None
+        """If it fails on one rank, all halt."""
+        assert self.validation is not None
         self.recorder.enter(Cause.VALIDATE)
         self.world.copy_from_leader(self.updater.buffers())  # score the model that will be saved
         if self.updater.average is not None and self.updater.mode == "local":
             self.world.copy_from_leader([self.updater.average.other])
         try:
-            with ExitStack() as held, self.updater.precision.autocast():
-
-                def rescue() -> None:
-                    held.close()
-                    self._rescue()
-
-                held.enter_context(self.updater.published())
-                result = self.scorer(lambda _: self.recorder.tick(), rescue)
-                result = replace(result, shown=self.scorer.exhibits(rescue))
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            raise LegatoError(
-                f"Validation ran out of memory at step {self.history.step}, even with one clip at a time. "
-                "Free the device, and the same command resumes. If a long clip is the cause, cut it up."
-            ) from error
-        if (goal := self.updater.task.goal) not in result.measures:
-            self._rescue()
-            raise LegatoError(f"The task's goal is {goal!r}, but it scores only {list(result.measures)}.")
-        self.history.validated(result.measures, goal, self.kept_best)
+            with self.updater.precision.autocast(), self.updater.published():
+                result = self.validation(self.recorder.tick)
+        except Halt:
+            raise
+        except (Exception, SystemExit) as error:
+            self.failure.record(_short_in_validation(self.history.step) if is_out_of_memory(error) else error)
+            raise Halt from None
+        self.history.validated(result.measures, self.updater.task.goal, self.kept_best)
         self.recorder.enter(Cause.LOG)
         return result

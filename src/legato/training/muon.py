@@ -5,7 +5,7 @@ Matrices of one shape are stacked, which makes the work a few large products how
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -38,6 +38,10 @@ class Muon:
 
     def state(self) -> dict[str, Tensor]:
         return {f"muon.{rows}x{columns}": mean for (rows, columns), mean in self._means.items()}
+
+    def by_parameter(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for shape, pairs in self._pairs.items():
+            yield from zip((weight for weight, _ in pairs), self._means[shape], strict=True)
 
     def step(self, step: int, rate: float, divisor: Tensor, skip: Tensor) -> None:
         """The shapes take turns, so that all steps cost about the same."""

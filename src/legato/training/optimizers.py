@@ -1,6 +1,6 @@
 """Optimizers whose step can be cancelled by a flag on the device, without the host ever knowing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Annotated, Literal
 
@@ -15,18 +15,22 @@ from legato.settings import Settings
 from legato.training.muon import Muon
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+LARGEST = 10**6  # far beyond any use, and far within float32
 
 
 class OptimizerSettings(Settings):
     name: Literal["adamw", "adam", "radam", "sgd", "muon"] = "adamw"
-    rate: float = Field(1e-3, gt=0, description="the peak learning rate")
+    rate: float = Field(1e-3, gt=0, le=LARGEST, description="the peak learning rate")
     betas: tuple[Share, Share] = Field((0.9, 0.98), description="of Adam's moments")
-    epsilon: float = Field(1e-8, gt=0)
+    epsilon: float = Field(1e-8, gt=0, le=LARGEST)
     momentum: Share = Field(0.0, description="of SGD")
-    weight_decay: float = Field(0.0, ge=0, description="never applied to biases and norms")
+    weight_decay: float = Field(0.0, ge=0, le=LARGEST, description="never applied to biases and norms")
     clip: float | None = Field(1.0, gt=0, description="the largest gradient norm")
     muon_every: int = Field(
-        1, ge=1, description="Muon moves each matrix only every so many steps, by as many steps' length"
+        1,
+        ge=1,
+        le=LARGEST,
+        description="Muon moves each matrix only every so many steps, by as many steps' length",
     )
 
 
@@ -79,13 +83,21 @@ class Optimizer:
             self._muon.step(step, factor * self.settings.rate, divisor, skip)
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors, by name: read them to save, copy into them to restore."""
+        """The live tensors, as few as they are, under the names by position that version 1 stored."""
         state = {} if self._muon is None else self._muon.state()
         for number, group in enumerate(self._groups):
             state[f"{number}.steps"] = group.steps
             state |= {f"{number}.mean.{n}": tensor for n, tensor in enumerate(group.means)}
             state |= {f"{number}.square.{n}": tensor for n, tensor in enumerate(group.squares)}
         return state
+
+    def by_parameter(self) -> Iterator[tuple[Tensor, str, Tensor]]:
+        """Each parameter with the kind and the live tensor of each piece of its state."""
+        if self._muon is not None:
+            yield from ((weight, "momentum", mean) for weight, mean in self._muon.by_parameter())
+        for group in self._groups:
+            for kind, tensors in ("steps", group.counters), ("mean", group.means), ("square", group.squares):
+                yield from ((weight, kind, one) for weight, one in zip(group.weights, tensors, strict=False))
 
     def _adam(self, group: _Group, rate: float, divisor: Tensor, skip: Tensor) -> None:
         adam(
@@ -128,7 +140,7 @@ class Optimizer:
         """Liu et al. 2020, with decoupled weight decay. PyTorch's version cannot be cancelled."""
         first, second = self.settings.betas
         go = 1 - skip
-        step = (group.steps[0] + go).double().clamp(min=1)
+        step = (group.steps.max() + go).double().clamp(min=1)
         limit = 2 / (1 - second) - 1
         length = limit - 2 * step * second**step / (1 - second**step)
         variance = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)

@@ -55,10 +55,11 @@ class Precision:
         dtype = torch.float16 if self.name == "fp16" else torch.bfloat16
         return torch.autocast(self._device, dtype, enabled=self.name != "fp32")
 
-    def adapt(self, overflow: Tensor) -> None:
-        """Halve the scale after an overflow, and double it after a long calm."""
+    def adapt(self, overflow: Tensor, halted: Tensor | None = None) -> None:
+        """Halve the scale after an overflow, and double it after a long calm. A halted update is neither."""
         if self.scales:
-            self._calm.add_(1).masked_fill_(overflow, 0)
+            overflow = overflow if halted is None else overflow & ~halted
+            self._calm.add_(1 if halted is None else ~halted).masked_fill_(overflow, 0)
             grow = self._calm >= GROW_AFTER
             self.scale.mul_(1 + grow.float() - overflow.float() / 2).clamp_(2.0**-10, 2.0**24)
             self._calm.masked_fill_(grow, 0)

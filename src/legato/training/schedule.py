@@ -12,7 +12,7 @@ class ScheduleSettings(Settings):
     name: Literal["cosine", "linear", "noam", "constant"] = "cosine"
     warmup: float = Field(0.05, ge=0, le=1, description="as a share of the run")
     warmup_hours: float | None = Field(None, gt=0, description="of audio; replaces `warmup`")
-    warmup_steps: int | None = Field(None, ge=1, description="replaces both")
+    warmup_steps: int | None = Field(None, ge=1, le=10**12, description="replaces both")
     floor: float = Field(0.01, ge=0, le=1, description="where cosine and linear end, as a share of the peak")
 
     @model_validator(mode="after")

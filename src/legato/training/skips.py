@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from legato.batching.feed import Update
 from legato.batching.pieces import map_within_memory
 from legato.distributed.world import World
 from legato.errors import LegatoError
 from legato.progress import log
 from legato.task import Batch, Task
 from legato.training.health import listed
+from legato.training.side_outputs import SideOutput
 from legato.training.supply import Supply
 from legato.training.update import Outcome, Updater
 
 MOST_SKIPS = 30  # in a row; enough for fp16's scale to fall all the way
+LAST_SKIPS = 3  # at the end of a run; its model is then more likely at fault than those clips
 MOST_INQUIRIES = 20  # each costs as much as an update
 
 
@@ -34,15 +35,15 @@ class Skips:
     def observe(self, outcome: Outcome) -> LegatoError | None:
         """The error that must end the run, if the fault lasts."""
         self._in_a_row = self._in_a_row + 1 if outcome.skipped else 0
-        if self._in_a_row == min(MOST_SKIPS, self.steps):
-            return LegatoError(
-                f"The loss or its gradient was not finite in {self._in_a_row} updates in a row, up to step "
-                f"{outcome.step}. None of them changed the weights, which are saved. "
-                f"{self._inquire(outcome.step)} Try a lower optimizer.rate or precision=fp32, in a new run "
-                "that starts from this one with --init."
-            )
         # In fp16 an overflow now and then is how the loss scale finds its level.
         overflow = self.updater.precision.scales and all(map(math.isfinite, outcome.terms.values()))
+        at_end = outcome.step == self.steps and self._in_a_row >= LAST_SKIPS and not overflow
+        if at_end or self._in_a_row == min(MOST_SKIPS, self.steps):
+            return LegatoError(
+                f"The loss or its gradient was not finite in {self._in_a_row} updates in a row, up to step "
+                f"{outcome.step}. None of them changed the weights. {self._inquire(outcome.step)} "
+                "Try a lower optimizer.rate or precision=fp32, in a new run."
+            )
         if self._in_a_row == 1 and not overflow:
             self._inquiries += 1
             explain = self._inquire if self._inquiries <= MOST_INQUIRIES else self._clips
@@ -52,26 +53,29 @@ class Skips:
         return None
 
     def _inquire(self, step: int) -> str:
-        (update,) = self.supply.clip_by_clip(step - 1).updates()
-        clips, layer = find_non_finite(self.updater, update, self.world)
-        if not clips:
+        found: list[tuple[str, str]] = []
+        with SideOutput("The search for the clip at fault").tried():
+            found = self._find_non_finite(step)
+        found = [pair for pairs in self.world.gather(found) for pair in pairs]
+        if not found:
             return f"No clip fails when tried alone. {self._clips(step)}"
-        return f"It fails on {listed(clips)}, first in {layer}."
+        return f"It fails on {listed([clip for clip, _ in found])}, first in {found[0][1]}."
+
+    def _find_non_finite(self, step: int) -> list[tuple[str, str]]:
+        """Try this rank's clips again, one in each batch: which fail alone, and in which layer first."""
+        updater = self.updater
+        (update,) = self.supply.clip_by_clip(step - 1).updates()
+        before = [buffer.clone() for buffer in updater.buffers()]
+        try:
+            tried = map_within_memory(lambda batch: (batch.ids[0], _first_layer(updater, batch)), update)
+        finally:
+            for buffer, old in zip(updater.buffers(), before, strict=True):
+                buffer.copy_(old)
+        return [(clip, layer) for clip, layer in tried if layer]
 
     def _clips(self, step: int) -> str:
         store, clips = self.supply.clip_by_clip(step - 1).store, self.supply.plan.update(step - 1)
         return f"The update's clips are {listed(store.strings('id', clips.tolist()))}."
-
-
-def find_non_finite(updater: Updater, update: Update, world: World) -> tuple[list[str], str | None]:
-    """Try a skipped update's clips again, one in each batch: which fail alone, and in which layer first."""
-    before = [buffer.clone() for buffer in updater.buffers()]
-    tried = map_within_memory(lambda batch: (batch.ids[0], _first_layer(updater, batch)), update)
-    found = [(name, layer) for name, layer in tried if layer]
-    for buffer, old in zip(updater.buffers(), before, strict=True):
-        buffer.copy_(old)
-    everyone = [pair for pairs in world.gather(found) for pair in pairs]
-    return [name for name, _ in everyone], everyone[0][1] if everyone else None
 
 
 def _first_layer(updater: Updater, batch: Batch) -> str | None:

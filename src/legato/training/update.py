@@ -8,26 +8,30 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from pydantic import ValidationError
 from torch import Tensor
 
 from legato.batching import draws
 from legato.batching.feed import Update
-from legato.distributed.exchange import Exchange
 from legato.distributed.world import World
 from legato.errors import LegatoError, first_line
 from legato.oom import is_out_of_memory, release_memory, retry_on_oom
-from legato.progress import log
-from legato.task import Batch, Phase, Task
+from legato.progress import log, plural
+from legato.task import Batch, Task
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
+from legato.training import migration
 from legato.training.acceleration import Accelerator
-from legato.training.average import TRAINED, Average
-from legato.training.optimizers import Optimizer, OptimizerSettings
+from legato.training.average import Average
+from legato.training.failure import Failure
+from legato.training.freezing import Trainable
+from legato.training.optimizers import OptimizerSettings
+from legato.training.phases import FLAGS, HALT, STOP, Part, parts_of
 from legato.training.precision import Precision
 
 LAG = 2  # updates that the host runs ahead of the outcomes it has read
-OUT_OF_MEMORY, STOP, FLAGS = 0, 1, 2  # positions in the notes; the loss terms follow the flags
+# Prefixes in a checkpoint's state, before a parameter's name.
+TRAINED = "trained."  # its own weights, where those of the checkpoint are an average
+TOGGLED = "requires_grad."
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Outcome:
     terms: dict[str, float]
     norm: float  # of the gradient, before clipping
     skipped: bool
-    out_of_memory: bool
+    halted: bool  # a rank ran out of memory or failed, so neither this update nor any since counts
     stop: bool
 
 
@@ -59,32 +63,14 @@ class Pending:
     def read(self) -> Outcome:
         if self._arrived is not None:
             self._arrived.synchronize()
-        norm, skipped, out_of_memory, stop, *terms = self._numbers.tolist()
+        norm, skipped, halted, stop, *terms = self._numbers.tolist()
         named = dict(zip(self._names, terms, strict=True))
-        return Outcome(*self._known, named, norm, bool(skipped), bool(out_of_memory), bool(stop))
-
-
-class Part:
-    """A phase with its exchange and its optimizer."""
-
-    def __init__(
-        self, phase: Phase, terms: list[str], settings: OptimizerSettings, ranks: int, half: bool
-    ) -> None:
-        self.name, self.parameters = phase.name, [p for p in phase.parameters if p.requires_grad]
-        self.terms = list(terms if phase.terms is None else phase.terms)
-        if not self.parameters:
-            raise LegatoError(f"The task's phase {self.name!r} has no parameters to train.")
-        if not self.terms or set(self.terms) - set(terms):
-            raise LegatoError(f"Phase {self.name!r} has the terms {self.terms}, but `counts` names {terms}.")
-        try:
-            settings = OptimizerSettings(**settings.model_dump() | dict(phase.optimizer))
-        except ValidationError as error:
-            raise LegatoError(f"The optimizer of phase {self.name!r} is wrong: {error}") from error
-        self.exchange = Exchange(self.parameters, ranks, FLAGS + len(self.terms), half)
-        self.optimizer = Optimizer(self.parameters, self.exchange.gradients, settings)
+        return Outcome(*self._known, named, norm, bool(skipped), bool(halted), bool(stop))
 
 
 class Updater:
+    _own_prefixes: tuple[str, ...] = "optimizer.", "precision."
+
     def __init__(
         self,
         task: Task,
@@ -96,31 +82,91 @@ class Updater:
         half: bool = False,
     ) -> None:
         self.task, self.precision, self._world, self._seed = task, precision, world, seed
-        self._parts = [Part(phase, terms, settings, world.ranks, half) for phase in task.phases()]
-        self.mode, self.lag = "half" if half else "exact", LAG
+        self._make_parts = partial(parts_of, task, terms, settings, world.ranks, half)
+        self._parts = self._make_parts()
+        self.mode = "half" if half else "exact"
+        self.lag = LAG
         self.accelerator = Accelerator()
+        self.trainable = Trainable(task)
+        self.failure = Failure(defers=False)
         self.average: Average | None = None
-        self._trained: Tensor | None = None  # from a checkpoint whose weights are an average
         self.stopping = False  # all ranks have agreed to stop, ahead of the outcomes
-        self.gradient_bytes = sum(w.nbytes for part in self._parts for w in part.parameters) / (1 + half)
+        self.midway = False  # an update is half applied, so the state must not be saved
+        self._half = half
+        self._trained: dict[str, Tensor] = {}  # from a checkpoint whose weights are an average
+        self._dormant: dict[str, Tensor] = {}  # the state of parameters that are frozen for now
         self._names = [name for part in self._parts for name in part.terms]
-        if len(set(self._names)) < len(self._names):
-            raise LegatoError(f"Each loss term belongs to one phase, but the phases have {self._names}.")
         saved = task.state_dict()
         self._buffers = [name for name, _ in task.named_buffers() if name in saved]
         task.zero_grad()
-        # Set when a rank runs out of memory. Updates that the host has queued meanwhile then change nothing.
+        # Set when a rank runs out of memory or fails. Updates that the host has queued then change nothing.
         self._halted = torch.zeros((), dtype=torch.bool, device=world.device)
         self._ran_out = False  # on this rank, so the host knows it ahead of the outcomes
+
+    def _weights(self) -> dict[str, Tensor]:
+        """Those that train now."""
+        return {
+            name: weight
+            for part in self._parts
+            for name, weight in zip(part.names, part.parameters, strict=True)
+        }
+
+    @property
+    def gradient_bytes(self) -> float:
+        return sum(weight.nbytes for part in self._parts for weight in part.parameters) / (1 + self._half)
+
+    @property
+    def peak_rate(self) -> float:
+        return self._parts[0].optimizer.settings.rate
 
     def keep_average(self, decay: float | None) -> None:
         """Call once the weights are restored."""
         if decay is not None:
-            self.average = Average([weight for part in self._parts for weight in part.parameters], decay)
-            if self._trained is not None:
-                self.average.other.copy_(self._trained)
-                self.average.swap()
-        self._trained = None
+            self.average = self._average_of(self._trained, decay)
+            self.average.swap()
+        self._trained = {}
+
+    def _average_of(self, known: Mapping[str, Tensor], decay: float) -> Average:
+        """It covers every parameter that has ever trained, so a frozen one's average goes on to settle."""
+        earlier = {name: weight for name, weight in self.trainable.parameters.items() if name in known}
+        average = Average(self._weights() | earlier, decay)
+        average.load(known)
+        return average
+
+    def begin(self) -> None:
+        """Call after `on_start`, which runs at every start. What later steps froze or unfroze is repeated."""
+        toggled = dict(self.trainable.toggled)
+        self.trainable.repeat(toggled)
+        self.follow_freezing()
+        self.trainable.toggled = toggled
+
+    def follow_freezing(self) -> None:
+        """Make the optimizers anew if other parameters are to train. The ranks must have settled."""
+        flags = self.trainable.wanted()
+        if flags == self.trainable.flags:
+            return
+        with self.trainable.set_to(flags):
+            parts = self._make_parts()
+        self._dormant |= {name: tensor.to("cpu", copy=True) for name, tensor in self._live_state().items()}
+        self.close()
+        self._use(parts)
+        self._wake()
+        self.task.zero_grad()
+        if self.average is not None:
+            self.average = self._average_of(self.average.by_name(), self.average.decay)
+        changes = self.trainable.adopt(flags)
+        self.trainable.toggled |= changes
+        unfrozen = sum(changes.values())
+        log.info(f"{plural(len(changes) - unfrozen, 'parameter')} frozen and {unfrozen:,} unfrozen")
+
+    def _use(self, parts: list[Part]) -> None:
+        self._parts = parts
+
+    def _wake(self) -> None:
+        """Give each parameter that trains the state that it had. One that never trained starts from none."""
+        for name, tensor in self._live_state().items():
+            if name in self._dormant:
+                tensor.copy_(self._dormant.pop(name))
 
     def published(self) -> AbstractContextManager[None]:
         """Within it, the task has the weights that are scored and saved."""
@@ -146,18 +192,20 @@ class Updater:
     def exchange_began(self) -> float | None:
         return self._parts[0].exchange.began
 
-    def state(self) -> dict[str, Tensor]:
-        """Everything but the weights that a resumed run needs, as live tensors."""
+    def _live_state(self) -> dict[str, Tensor]:
         state = {f"precision.{name}": tensor for name, tensor in self.precision.state().items()}
         for part in self._parts:
-            state |= {
-                f"optimizer.{part.name}.{name}": tensor for name, tensor in part.optimizer.state().items()
-            }
+            state |= part.state()
         return state
+
+    def state(self) -> dict[str, Tensor]:
+        """Everything but the weights that a resumed run needs. What belongs to a parameter has its name."""
+        toggled = {TOGGLED + name: torch.tensor(flag) for name, flag in self.trainable.toggled.items()}
+        return self._dormant | self._live_state() | toggled
 
     def replicated(self) -> list[Tensor]:
         """What is the same on every rank once they have settled."""
-        return [*self.task.parameters(), *self.state().values()]
+        return [*self.task.parameters(), *self._live_state().values()]
 
     def settle(self) -> None:
         """Afterwards all ranks have the same weights, and every outcome can be read. Here they always do."""
@@ -166,14 +214,23 @@ class Updater:
         """Every rank calls this, and the leader's result is saved."""
         return self.state()
 
-    def restore(self, saved: Mapping[str, Tensor]) -> None:
-        self._trained = saved.get(TRAINED)
+    def trained_weights(self) -> dict[str, Tensor]:
+        """The rest of the state. Within `published`, these are the weights that the average has replaced."""
+        weights = {} if self.average is None else self.average.by_name()
+        return {TRAINED + name: weight for name, weight in weights.items()}
+
+    def restore(self, saved: Mapping[str, Tensor], version: int) -> None:
         if "outer.ranks" in saved:
             log.warning("The checkpoint is from local mode. The run goes on with its first rank's optimizer.")
-        for name, tensor in self.state().items():
-            # A run that moves to a GPU without bf16 has no loss scale yet.
-            if name in saved or not name.startswith("precision."):
-                tensor.copy_(saved[name])
+        if version == 1:
+            saved = migration.by_name(saved, self._parts)
+        self._trained = _under(TRAINED, saved)
+        self.trainable.toggled = {name: bool(flag) for name, flag in _under(TOGGLED, saved).items()}
+        self._dormant = {
+            name: tensor for name, tensor in saved.items() if name.startswith(self._own_prefixes)
+        }
+        self._wake()
+        self._dormant = {name: tensor.clone() for name, tensor in self._dormant.items()}  # off the file
 
     def buffers(self) -> list[Tensor]:
         """Those that training may change, such as running statistics."""
@@ -188,13 +245,17 @@ class Updater:
         """Train on `update` at `factor` times the peak rate. `stop` asks every rank to end the run."""
         recorder.enter(Cause.FORWARD)
         self._seed_dropout(update.step)
-        counts = self.task.counts(update.sizes)
         before = retry_on_oom(lambda: [tensor.clone() for tensor in self._exposed()])
         trouble = self._halted.clone()
         norms = []
+        self.midway = True
         for part in self._parts:
             part.exchange.notes.zero_()[STOP].fill_(stop)
-            self._accumulate(part, update, counts, recorder)
+            with self.failure.deferred():
+                if not (self._ran_out or self.failure):
+                    self._accumulate(part, update, self.task.counts(update.sizes), recorder)
+            if self._ran_out or self.failure:
+                self._halt(part)
             if self._world.ranks > 1:  # alone, a rank only collects its gradients, and waits for nobody
                 recorder.enter(Cause.EXCHANGE)
             part.exchange.finish()
@@ -205,8 +266,15 @@ class Updater:
             tensor.copy_(retry_on_oom(partial(old.where, trouble, tensor)))
         if self.average is not None:
             self.average.update(update.step, trouble)
-        self.precision.adapt(trouble & ~self._halted)
-        return self._report(update, factor, torch.stack(norms).norm(), trouble)
+        self.precision.adapt(trouble, self._halted)
+        outcome = self._report(update, factor, torch.stack(norms).norm(), trouble & ~self._halted)
+        self.midway = False
+        self.trainable.note_update()
+        return outcome
+
+    def _halt(self, part: Part) -> None:
+        """Tell all ranks, with the gradients, that this update does not count."""
+        part.exchange.notes[HALT].fill_(1)
 
     def _exposed(self) -> list[Tensor]:
         """What changes before all trouble is known, and may have to be put back: buffers and early phases."""
@@ -225,10 +293,8 @@ class Updater:
     def _accumulate(
         self, part: Part, update: Update, counts: Mapping[str, float], recorder: Recorder
     ) -> None:
-        """Add up this rank's gradients, or tell all ranks that it is out of memory."""
-        self._ran_out = self._ran_out or not self._try_passes(part, update, counts, recorder)
-        if self._ran_out:
-            part.exchange.notes[OUT_OF_MEMORY].fill_(1)
+        """Add up this rank's gradients, unless it runs out of memory."""
+        self._ran_out = not self._try_passes(part, update, counts, recorder)
 
     def _try_passes(
         self, part: Part, update: Update, counts: Mapping[str, float], recorder: Recorder
@@ -259,7 +325,7 @@ class Updater:
         recorder.enter(Cause.BACKWARD)
         if last:
             part.exchange.arm()
-        if terms.requires_grad:
+        if terms.requires_grad and part.parameters:
             # Other phases' parameters may be in the graph, and must get no gradient from this one.
             inputs = [one for one in part.parameters if one.requires_grad] if len(self._parts) > 1 else None
             (terms.sum() * self.precision.scale).backward(inputs=inputs)
@@ -288,7 +354,7 @@ class Updater:
     def _step(self, part: Part, step: int, factor: float, trouble: Tensor) -> tuple[Tensor, Tensor]:
         notes, scale = part.exchange.notes, self.precision.scale
         norm = part.exchange.norm().float() / scale
-        self._halted |= notes[OUT_OF_MEMORY] > 0
+        self._halted |= notes[HALT] > 0
         trouble = trouble | ~torch.isfinite(norm + notes.sum()) | self._halted
         clip = part.optimizer.settings.clip
         divisor = scale if clip is None else scale * (norm / clip).clamp(min=1)
@@ -300,8 +366,11 @@ class Updater:
         flags = torch.stack([note[:FLAGS] for note in notes]).sum(0)
         numbers = torch.cat([norm[None], trouble[None].float(), flags, *(note[FLAGS:] for note in notes)])
         audio = float(update.sizes.samples.sum()) / self.task.sample_rate
-        rate = factor * self._parts[0].optimizer.settings.rate
-        return self._deliver((update.step + 1, audio, rate), numbers)
+        return self._deliver((update.step + 1, audio, factor * self.peak_rate), numbers)
 
     def _deliver(self, known: tuple[int, float, float], numbers: Tensor) -> Awaited:
         return Pending(*known, self._names, numbers)
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -1,0 +1,40 @@
+"""Reads the state of a version 1 checkpoint, in which tensors go by position and not by name."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from legato.errors import LegatoError
+from legato.training.phases import Part
+
+FLAT = "trained", "outer.velocity"  # each holds a value for every trained weight, end to end
+
+
+def by_name(saved: Mapping[str, Tensor], parts: Sequence[Part]) -> dict[str, Tensor]:
+    """The same state under today's names. It passes through the optimizers of `parts`, which keep it."""
+    live = {
+        f"optimizer.{part.name}.{key}": tensor
+        for part in parts
+        for key, tensor in part.optimizer.state().items()
+    }
+    stored = {key: tensor for key, tensor in saved.items() if key.startswith("optimizer.")}
+    if _shapes(live) != _shapes(stored):
+        raise LegatoError(
+            "The checkpoint holds its optimizer's state by position, and other parameters train now than "
+            "did then. Resume for a step with the same ones frozen. Later checkpoints allow the change."
+        )
+    for key, tensor in live.items():
+        tensor.copy_(stored[key])
+    named = {key: tensor for key, tensor in saved.items() if key not in stored and key not in FLAT}
+    weights = [pair for part in parts for pair in zip(part.names, part.parameters, strict=True)]
+    for key in set(FLAT) & set(saved):
+        pieces = saved[key].split([weight.numel() for _, weight in weights])
+        for (name, weight), piece in zip(weights, pieces, strict=True):
+            named[f"{key}.{name}"] = piece.view(weight.shape)
+    for part in parts:
+        named |= part.state()
+    return named
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {key: tuple(tensor.shape) for key, tensor in tensors.items()}
