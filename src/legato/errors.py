@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+LONGEST_LIST = 500  # characters
+
 
 class LegatoError(Exception):
     """A problem with the input or the machine. The message names the cause and the remedy."""
@@ -19,7 +21,11 @@ def first_line(error: BaseException) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or all of them if none is near."""
+    """A sentence that offers the nearest known word or, if none is near, lists them."""
     choices = sorted(known)
-    nearest = get_close_matches(word, choices, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"The choices are: {', '.join(choices)}."
+    if nearest := get_close_matches(word, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    listed = ", ".join(choices)
+    if len(listed) <= LONGEST_LIST:
+        return f"The choices are: {listed}."
+    return f"There are {len(choices):,} choices, such as {', '.join(one[:60] for one in choices[:5])}."

@@ -14,7 +14,8 @@ log = logging.getLogger("legato")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 LINE_EVERY_SECONDS = 10.0
-CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# With line separators, the marks that reverse text, and the surrogates of a path that is not UTF-8.
+CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202d\u202e\ud800-\udfff]")
 
 
 class _ConsoleHandler(logging.Handler):
@@ -23,7 +24,7 @@ class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         prefix = "Warning: " if warning else ""
-        console.print(prefix + printable(record.getMessage()), style="yellow" if warning else None)
+        console.print(prefix + printable_message(record.getMessage()), style="yellow" if warning else None)
 
 
 if not log.handlers:
@@ -39,8 +40,13 @@ def note_once(message: str) -> None:
 
 
 def printable(text: str) -> str:
-    """A user's text with its control characters spelt out, so that it cannot steer the terminal."""
+    """A user's text with its control characters spelt out, so that it is one line and steers no terminal."""
     return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def printable_message(message: str) -> str:
+    """The same for a message that may quote such text. Only an indented line stays a line of its own."""
+    return "\n".join(map(printable, re.split(r"\n(?=  )", message.rstrip("\n"))))
 
 
 def clock(seconds: float) -> str:
@@ -74,7 +80,7 @@ class Bar:
             redirect_stdout=False,
             disable=not (console.is_terminal and log.isEnabledFor(logging.INFO)),
         )
-        self._row = self._live.add_task(title, total=total, completed=done)
+        self._row = self._live.add_task(printable(title), total=total, completed=done)
 
     def __enter__(self) -> Self:
         self._live.start()
@@ -90,7 +96,7 @@ class Bar:
         parts = f"{self._title} {done}/{self._total}", note, f"{clock(left)} left"
         line = "  ".join(filter(None, parts))
         if not self._live.disable:
-            self._live.update(self._row, completed=done, description=line)
+            self._live.update(self._row, completed=done, description=printable(line))
         elif now - self._printed >= LINE_EVERY_SECONDS:
             self._printed = now
             log.info(line)

@@ -1,9 +1,11 @@
 """Builds the objects that a recipe names in the user's own code, as `file.py:Name` or `module:Name`."""
 
 import importlib
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -60,6 +62,13 @@ def _from_name(name: str) -> ModuleType:
         raise LegatoError(f"Python has no module {name!r}. Name a file as {name}.py:Name.") from error
 
 
+class _Uncached(SourceFileLoader):
+    """Python's cache of bytecode misses an edit that keeps the file's size and falls in the same second."""
+
+    def path_stats(self, path: str) -> Mapping[str, Any]:
+        raise OSError
+
+
 def _from_file(path: Path) -> ModuleType:
     """As when it is run, the file can import its neighbours. Its own errors keep their traceback."""
     if not path.is_file():
@@ -68,10 +77,12 @@ def _from_file(path: Path) -> ModuleType:
         sys.path.append(folder)
     name = f"legato_own_{fingerprint([str(path.resolve()), file_hash(path)])}"
     if name not in sys.modules:
-        sys.modules[name] = module = ModuleType(name)
-        module.__file__ = str(path)
+        loader = _Uncached(name, str(path))
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+        assert spec is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+            loader.exec_module(sys.modules[name])
         except BaseException:
             del sys.modules[name]
             raise

@@ -1,5 +1,6 @@
 """The `legato` command. Each command imports its machinery only when it runs, so `--help` is instant."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -24,6 +25,7 @@ from legato.cli import (
     train,
     transcribe,
 )
+from legato.cli.output import print_error
 from legato.errors import LegatoError, RankFailed
 
 app = typer.Typer(
@@ -67,17 +69,19 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a letter, and a path need not be UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="legato")
     except LegatoError as error:
-        from legato.progress import printable
-
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print_error(str(error))
         sys.exit(2)
     except RankFailed as error:  # its first line names the rank, and the traceback that matters follows
-        print(f"Error: {error}", file=sys.stderr)
+        from legato.progress import printable
+
+        print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(1)
     except OSError as error:
         where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
-        print(f"Error: {error.strerror or error}{where}.", file=sys.stderr)
+        print_error(f"{error.strerror or error}{where}.")
         sys.exit(2)

@@ -11,6 +11,8 @@ from legato.cli.searching import Lexicon, Width, searches
 from legato.decoding.search import GREEDY, Search
 from legato.errors import LegatoError
 
+SHOWN = 2000  # characters of a clip's errors
+
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)]
 
 
@@ -70,7 +72,8 @@ def _print_clip(row: dict[str, Any], leads: str) -> None:
         for said, heard in row["aligned"]
     )
     print(printable(f"  {row['id']}: {row[f'{unit}_errors']} in {plural(row[f'{unit}s'], unit)}"))
-    print(printable(f"    {space.join(stretches)}"))
+    aligned = space.join(stretches)
+    print(printable(f"    {aligned[:SHOWN]}{' ...' * (len(aligned) > SHOWN)}"))
 
 
 @reads_corpora

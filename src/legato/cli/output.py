@@ -1,6 +1,7 @@
 """Results on standard output."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +10,8 @@ import typer
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 SOURCE_HELP = "A store, or a corpus: a manifest, a folder or an archive."
 Language = Annotated[
-    str | None, typer.Option(metavar="CODE", help="For Whisper or XTTS, in place of its own.")
+    str | None,
+    typer.Option(metavar="CODE", help="For Whisper or XTTS, in place of its own. A clip's own comes first."),
 ]
 ModelPath = Annotated[
     Path,
@@ -21,7 +23,20 @@ def print_json(content: Any) -> None:
     print(json.dumps(content, default=str))
 
 
+def print_line(text: str) -> None:
+    """One line, whatever control characters a user's text has brought into it."""
+    from legato.progress import printable  # not for --help
+
+    print(printable(text), flush=True)
+
+
+def print_error(message: str) -> None:
+    from legato.progress import printable_message
+
+    print(f"Error: {printable_message(message)}", file=sys.stderr, flush=True)
+
+
 def print_rows(rows: dict[str, str]) -> None:
     width = max(map(len, rows)) + 2
     for name, text in rows.items():
-        print(f"{name:<{width}}{text}")
+        print_line(f"{name:<{width}}{text}")

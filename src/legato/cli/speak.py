@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from legato.cli.output import AsJson, Language, ModelPath, print_json
+from legato.cli.output import AsJson, Language, ModelPath, print_json, print_line
 from legato.errors import LegatoError
 
 
@@ -37,11 +37,10 @@ def speak(
     if as_json:
         print_json({"out": str(out), "seconds": seconds, "sample_rate": loaded.sample_rate})
     else:
-        print(f"{out}: {seconds:.1f} s")
+        print_line(f"{out}: {seconds:.1f} s")
 
 
 def _standard_input() -> str:
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise LegatoError("The text on standard input is not UTF-8.") from error
+    from legato.encoding import decode
+
+    return decode(sys.stdin.buffer.read(), "Standard input")

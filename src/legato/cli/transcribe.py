@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from legato.cli.output import Language, ModelPath, print_json
+from legato.cli.output import Language, ModelPath, print_error, print_json, print_line
 from legato.cli.searching import searches
 from legato.decoding.search import GREEDY, Search
 from legato.errors import LegatoError
@@ -38,9 +38,8 @@ def transcribe(
     *,
     search: Search,
 ) -> None:
-    """Print one line of text for each audio file."""
+    """Print one line of text for each audio file. After a file that fails, the others still follow."""
     from legato.api.model import load_recogniser
-    from legato.decoding.words import subtitles
 
     if STANDARD_INPUT in audio:
         if len(audio) > 1 or words or srt or search != GREEDY:
@@ -48,45 +47,63 @@ def transcribe(
                 "Standard input is decoded greedily, alone and without times. Give a file instead."
             )
         return _follow(load_recogniser(model), sample_rate, as_json)
-    if missing := next((path for path in audio if not path.is_file()), None):
-        raise LegatoError(
-            f"{missing} {'is not a file' if missing.exists() else 'does not exist'}. Check the path."
-        )
+    if not any(path.is_file() for path in audio):
+        _require_file(audio[0])
     if sample_rate is not None:
         raise LegatoError("--sample-rate is for standard input. A file says its own.")
     if srt and (len(audio) > 1 or words or as_json):
         raise LegatoError("--srt takes one file, and neither --words nor --json.")
     loaded = load_recogniser(model, language=language)
+    loaded.prepare_search(search, words or srt)
+    failures = 0
     for path in audio:
-        if srt:
-            print(subtitles(loaded.words(path, search=search)), end="")
-        else:
-            _print_file(loaded, path, search, words, as_json)
+        try:
+            _print_file(loaded, path, search, words, srt, as_json)
+        except LegatoError as error:
+            if len(audio) == 1:
+                raise
+            failures += 1
+            print_error(str(error))
+            if not as_json:
+                print_line("")  # so that each line still belongs to its file
+    if failures:
+        raise LegatoError(f"{failures:,} of {len(audio):,} files could not be transcribed.")
     return None
 
 
-def _print_file(model: "Model", path: Path, search: Search, timed: bool, as_json: bool) -> None:
-    from legato.decoding.words import spoken
+def _require_file(path: Path) -> None:
+    if not path.is_file():
+        raise LegatoError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
 
-    words = model.words(path, search=search) if timed else []
-    text = spoken(words) if timed else model.transcribe(path, search=search)
-    if as_json:
+
+def _print_file(model: "Model", path: Path, search: Search, timed: bool, srt: bool, as_json: bool) -> None:
+    from legato.decoding.words import spoken, subtitles
+    from legato.progress import printable
+
+    _require_file(path)
+    words = model.words(path, search=search) if timed or srt else []
+    text = spoken(words) if timed or srt else model.transcribe(path, search=search)
+    if srt:
+        print(subtitles(words), end="")
+    elif as_json:
         times = {"words": [word._asdict() for word in words]} if timed else {}
         print_json({"audio": str(path), "text": text, **times})
     elif timed:
-        print(*(f"{word.start:.2f}\t{word.end:.2f}\t{word.text}\n" for word in words), sep="", flush=True)
+        lines = (f"{word.start:.2f}\t{word.end:.2f}\t{printable(word.text)}\n" for word in words)
+        print(*lines, sep="", flush=True)
     else:
-        print(text, flush=True)
+        print_line(text)
 
 
 def _follow(model: "Model", sample_rate: int | None, as_json: bool) -> None:
     """With JSON, each line has the `text` that a chunk adds."""
     from legato.corpus.live import read_live
+    from legato.progress import printable
 
     def show(text: str) -> None:
         if text and as_json:
             print_json({"audio": "-", "text": text})
-        print("" if as_json else text, end="", flush=True)
+        print("" if as_json else printable(text), end="", flush=True)
 
     model.stream()  # a model that cannot must say so before any audio comes
     rate, blocks = read_live(sys.stdin.buffer, sample_rate, model.sample_rate)

@@ -31,6 +31,7 @@ class CtcBeam:
         # The decoder insists on a silence. As the blank it would count twice, so it is a token of no chance.
         self._silence = spaces[0] if self._spaced else tokenizer.size
         self._model, self._trie, self._unknown = library.ZeroLM(), None, 0
+        self._known = {} if search.lm is None else language_model.words_of(Path(search.lm))
         if search.knows_words:
             self._learn_words(list(self._spellings()))
         self.weigh(search.lm_alpha, search.lm_beta)
@@ -73,8 +74,12 @@ class CtcBeam:
         tokenizer, search = self._tokenizer, self._search
         if search.lexicon is not None:
             entries = language_model.read_lexicon(Path(search.lexicon))
+        elif self._known:
+            entries = [[word] for word in self._known]
         else:
-            entries = [[word] for word in language_model.words_of(Path(search.lm or ""))]
+            raise LegatoError(
+                f"{search.lm} does not list its words. Give them with --lexicon, one to a line."
+            )
         tokens = {text: token for token, text in enumerate(tokenizer.written)}
         boundaries = str.maketrans("|_\u2581", "   ")
         for word, *symbols in entries:
@@ -90,7 +95,8 @@ class CtcBeam:
             raise LegatoError(f"The model can spell none of the words in {source}. Is it the same language?")
         if lost := len(spellings) - len(usable):
             log.warning(f"The model cannot spell {lost:,} of the {len(spellings):,} words in {source}.")
-        names = [*dict.fromkeys(["<unk>", *(word for word, _ in usable)])]
+        raw = {word: self._known.get(word) or word.encode() for word, _ in usable}
+        names = [*dict.fromkeys([b"<unk>", *raw.values()])]
         words = need("flashlight.lib.text.dictionary", "lm").Dictionary(names)
         if self._search.lm is not None:
             self._model = language_model.open_model(Path(self._search.lm), words)
@@ -98,7 +104,7 @@ class CtcBeam:
         self._trie = self._library.Trie(self._tokenizer.size + 1, self._silence)
         start = self._model.start(False)
         for word, tokens in usable:
-            number = words.get_index(word)
+            number = words.get_index(raw[word])
             self._trie.insert(tokens, number, self._model.score(start, number)[1])
         self._trie.smear(self._library.SmearingMode.MAX)
 

@@ -1,5 +1,6 @@
 """Opens an n-gram model with KenLM, and finds the words that it or a lexicon knows."""
 
+import codecs
 import gzip
 import mmap
 import os
@@ -10,6 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
 
+from legato.encoding import decode, encoding_of
 from legato.errors import LegatoError
 from legato.extras import need
 
@@ -18,25 +20,25 @@ MARKS = {"<s>", "</s>", "<unk>", "<UNK>"}
 LONGEST_PREAMBLE = 1000  # lines
 
 
-def words_of(path: Path) -> list[str]:
+def words_of(path: Path) -> dict[str, bytes]:
+    """Each word, and the bytes by which KenLM knows it. A damaged word costs only itself."""
     with _opened(path) as file:
         if _is_binary(file):
-            words = _words_of_binary(path, file)
+            words = _words_of_binary(file)
         else:
             _skip_to(path, file, b"\\data\\")
             _skip_to(path, file, b"\\1-grams:")
             lines = map(bytes.split, takewhile(lambda line: not line.startswith(b"\\"), file))
             words = [fields[1] for fields in lines if len(fields) > 1]
-    return [word for raw in words if (word := raw.decode(errors="replace")) and word not in MARKS]
+    codec = encoding_of(b"\n".join(words), path)
+    return {word: raw for raw in words if (word := raw.decode(codec, "replace")) and word not in MARKS}
 
 
 def read_lexicon(path: Path) -> list[list[str]]:
     """Each line has a word, and may go on with its tokens."""
     with _opened(path) as file:
-        try:
-            return [fields for line in file if (fields := line.decode("utf-8-sig").split())]
-        except UnicodeDecodeError as error:
-            raise LegatoError(f"The lexicon {path} is not UTF-8. Save it as UTF-8.") from error
+        text = decode(file.read(), path)
+    return [fields for line in text.splitlines() if (fields := line.split())]
 
 
 def open_model(path: Path, words: Any) -> Any:
@@ -77,18 +79,20 @@ def _is_binary(file: IO[bytes]) -> bool:
     return start == BINARY
 
 
-def _words_of_binary(path: Path, file: IO[bytes]) -> list[bytes]:
+def _words_of_binary(file: IO[bytes]) -> list[bytes]:
     """KenLM keeps them at the file's end, unless it was told not to."""
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if (start := content.rfind(b"<unk>\0")) < 0:
-            raise LegatoError(f"{path} does not list its words. Give them with --lexicon, one to a line.")
-        return content[start:].split(b"\0")
+        start = content.rfind(b"<unk>\0")
+        return content[start:].split(b"\0") if start >= 0 else []
 
 
 def _skip_to(path: Path, file: IO[bytes], heading: bytes) -> int:
     for number in range(LONGEST_PREAMBLE):
-        if file.readline(10_000).strip() == heading:
+        line = file.readline(10_000).strip()
+        if line == heading:
             return number
+        if line == codecs.BOM_UTF8 + heading:  # to KenLM, the mark is prose
+            return number + 1
     raise LegatoError(f"{path} is neither an ARPA file nor a KenLM model: it has no line {heading.decode()}")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from legato.progress import printable
 from legato.text.scripts import UNSPACED
 
 CUE_CHARACTERS, CUE_SECONDS, CUE_PAUSE = 42, 6.0, 0.7
@@ -55,7 +56,8 @@ def subtitles(words: Sequence[Word]) -> str:
     blocks = []
     for number, cue in enumerate(cues, 1):
         end = min([cue.end + LINGER, *(following.start for following in cues[number : number + 1])])
-        blocks.append(f"{number}\n{_clock(cue.start)} --> {_clock(end)}\n{cue.text}\n")
+        text = printable(cue.text).replace("-->", "->")  # a reader would take that for the times of a cue
+        blocks.append(f"{number}\n{_clock(cue.start)} --> {_clock(end)}\n{text}\n")
     return "\n".join(blocks)
 
 

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from pathlib import Path
 
+from legato.encoding import decode
 from legato.errors import LegatoError
 from legato.text.normalise import normalise
 from legato.text.symbols import Symbols
@@ -53,12 +54,7 @@ def _content(path: Path) -> bytes:
 
 
 def _text(path: Path, content: bytes) -> str:
-    try:
-        return unicodedata.normalize(
-            "NFC", content.decode("utf-16" if content.startswith(WIDE) else "utf-8-sig")
-        )
-    except UnicodeDecodeError as error:
-        raise LegatoError(f"{path} is not UTF-8. Save it as UTF-8.") from error
+    return unicodedata.normalize("NFC", decode(content, path))
 
 
 def _from_json(path: Path, saved: object, lowercase: bool) -> Tokenizer:
