@@ -77,7 +77,7 @@ def test_on_real_frames_a_clip_loses_the_same_alone_as_in_a_padded_batch(sources
 
 def test_whispers_limits_and_prompt_tokens_in_a_transcript(sources, manifest, tmp_path):
     rows = read_lines(manifest)
-    rows[0]["text"], rows[1]["text"], rows[2]["text"] = "x" * 28, "x" * 29, "<|endoftext|>"
+    rows[0]["text"], rows[1]["text"], rows[2]["text"] = "x" * 28, "x" * 29, "do<|endoftext|>"
     corpus = write_manifest(manifest.with_name("limits.jsonl"), rows)
     legato.train(
         "whisper", corpus, corpus, out=tmp_path, settings=SHORT | {"train.steps": 1}, init=sources["whisper"]

@@ -23,13 +23,16 @@ from legato.errors import LegatoError
 from legato.files import atomic
 from legato.models.ctc import CtcTask
 from legato.models.recognition import RecognitionTask
-from legato.progress import Bar
+from legato.oom import is_out_of_memory
+from legato.progress import Bar, log, plural
 from legato.store.mix import Mix
 from legato.store.reader import Store
+from legato.store.screening import KEPT, Screening
+from legato.store.transcripts import tagged
 from legato.task import Batch, Score, Task
 from legato.text.scripts import leading_rate
 from legato.training.history import finite
-from legato.training.scoring import Scorer
+from legato.training.scoring import CUT_THEM, Scorer, name_long_clips
 
 ALPHAS, BETAS = (
     (0.0, 0.5, 1.0, 1.5),
@@ -41,25 +44,43 @@ Row = dict[str, Any]
 
 
 def score_all(task: Task, store: Store, device: torch.device, score: Callable[[Batch], Score]) -> Row:
+    """Every clip counts, so one that cannot be scored is refused."""
+
+    def score_or_refuse(batch: Batch) -> Score:
+        try:
+            return score(batch)
+        except (RuntimeError, MemoryError) as error:
+            if len(batch) > 1 or not is_out_of_memory(error):
+                raise
+            raise LegatoError(f"{name_long_clips(store, batch.clips.tolist())} {CUT_THEM}") from error
+
     world = World(device)
-    scorer = Scorer(task, store, world, fits_within(task, memory_budget(task, world)), score)
+    scorer = Scorer(task, store, world, fits_within(task, memory_budget(task, world)), score_or_refuse)
+    if scorer.too_long:
+        raise LegatoError(f"{scorer.too_long} {CUT_THEM}")
     with share_of_cores(), Bar("Scoring", scorer.steps) as bar:
         return {name: finite(value) for name, value in scorer(bar.update).measures.items()}
 
 
 def evaluate(
-    task: Task,
+    task: RecognitionTask,
     store: Store,
     device: torch.device,
     score: Callable[[Batch], Score],
     worst: int,
     hypotheses: PathLike | None,
 ) -> Row:
-    leads, rows = leading_rate(Mix(store).texts()), dict[int, Row]()
+    _tell_of_texts(task, Mix(store))
+    leads = _leading_rate(task, store)
+    rows: dict[int, Row] = {}
+    in_pieces: list[str] = []
 
     def keep_rows(batch: Batch) -> Score:
         result = score(batch)
         rows.update(zip(batch.clips.tolist(), map(_with_errors, result.samples), strict=True))
+        in_pieces.extend(
+            name for name, whole in zip(batch.ids, task.heard_whole(batch), strict=True) if not whole
+        )
         return result
 
     with ExitStack() as held:  # a file that cannot be written should fail before the work
@@ -68,11 +89,25 @@ def evaluate(
         ordered = [rows[position] for position in sorted(rows)]
         if file is not None:
             file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in ordered)
+    if in_pieces:
+        clips = plural(len(in_pieces), "long clip")
+        log.info(f"Heard in pieces, and left out of the loss: {clips}, such as {in_pieces[0]}")
     edits = "word_errors" if leads == "wer" else "character_errors"
     chosen = nlargest(worst, (row for row in ordered if row[edits]), key=lambda row: row[edits])
     chosen = [row | {"aligned": differences(row["reference"], row["hypothesis"], leads)} for row in chosen]
     totals = {"clips": len(store), "seconds": float(store.seconds.sum())}
     return totals | measures | {"leads": leads, "worst": chosen}
+
+
+def _leading_rate(task: RecognitionTask, store: Store) -> str:
+    return leading_rate(task.rules.read(text, None, lowercase=False) for text in store.texts())
+
+
+def _tell_of_texts(task: RecognitionTask, clips: Mix) -> None:
+    screening = Screening(clips, [*task.text_faults(clips), tagged(clips, task.rules)])
+    if first := next(screening.problems(KEPT), None):
+        place = f"{first['file']}, line {first['line']}"
+        log.warning(f"In {screening.describe(KEPT)}. One is in {place}, {first['detail']}")
 
 
 def _new_lines(path: Path, held: ExitStack) -> Any:
@@ -97,7 +132,8 @@ def _with_errors(sample: Row) -> Row:
 def tune(task: RecognitionTask, store: Store, device: torch.device, search: Search) -> dict[str, float]:
     if not isinstance(task, CtcTask) or search.lm is None:
         raise LegatoError("The weights are those of a language model, so give a CTC model and --lm.")
-    beam, leads = CtcBeam(task.tokenizer, search), leading_rate(Mix(store).texts())
+    beam = CtcBeam(task.tokenizer, search)
+    leads = _leading_rate(task, store)
     references, scores = _scores(task, store, device)
 
     with Bar("Trying weights", len(ALPHAS) * len(BETAS) + 8 * HALVINGS) as bar:
@@ -105,7 +141,7 @@ def tune(task: RecognitionTask, store: Store, device: torch.device, search: Sear
         @cache
         def rates(weights: tuple[float, float]) -> dict[str, float]:
             beam.weigh(*weights)
-            counts = errors(references, [task.heard(beam(clip)).text for clip in scores])
+            counts = errors(references, [task.tidy(task.heard(beam(clip)).text, None) for clip in scores])
             bar.update(rates.cache_info().misses)
             return {name: edits / max(1, length) for name, (edits, length) in counts.items()}
 
@@ -126,7 +162,9 @@ def _scores(task: CtcTask, store: Store, device: torch.device) -> tuple[list[str
     scores: list[np.ndarray] = []
 
     def keep(batch: Batch) -> Score:
-        references.extend(map(task.tokenizer.normalise, batch.texts))
+        if len(batch) == 1 and not task.fits_whole(float(store.seconds[batch.clips[0]]), 0):
+            raise LegatoError(f"{name_long_clips(store, batch.clips.tolist())} {CUT_THEM}")
+        references.extend(map(task.tidy, batch.texts, task.languages(batch)))
         scores.extend(task.clip_scores(*task.listen(batch.audio, batch.lengths)))
         return Score({})
 

@@ -28,14 +28,12 @@ from legato.models.pretrained import hub
 from legato.models.pretrained.base import PretrainedTask
 from legato.models.pretrained.wav2vec2 import Wav2Vec2Settings
 from legato.models.pretrained.whisper import WhisperSettings
-from legato.models.recognition import Decoder, RecognitionTask
+from legato.models.recognition import LONGEST_PIECE, Decoder, RecognitionTask
 from legato.models.xtts.settings import XttsSettings
 from legato.store.packing import Source, open_source
-from legato.text import scripts
 from legato.training.checkpoints import WEIGHTS, load_weights
 from legato.training.scoring import SECONDS_PER_RANK
 
-LONGEST_PIECE = 30.0  # seconds, whatever the model was trained on: attention grows with the square
 LONGEST_WHOLE = 60.0  # seconds, for a model that streams: far beyond its training clips, pieces do better
 
 Piece = tuple[int, np.ndarray]  # after the number of its first sample
@@ -47,18 +45,19 @@ def load(
     """Load a run folder, its `model/` folder, or a Hugging Face checkpoint; by default onto a GPU.
 
     `language` replaces the one that Whisper or XTTS was trained for, or that Whisper would detect.
+    In scoring, a clip's own language comes first.
     """
     if device is not None and torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise LegatoError(f"PyTorch sees no GPU here, so it cannot use {device}. Leave the device out.")
     device = device_for() if device is None else torch.device(device)
-    if not model_folder.is_own(Path(path)) and hub.is_checkpoint(Path(path)):
+    if not model_folder.is_own(Path(path)) and hub.is_checkpoint(os.fspath(path)):
         folder, settings, longest = Path(path), _settings_of_checkpoint(str(path)), LONGEST_PIECE
     else:
         folder = model_folder.find_model(Path(path))
         settings, longest = model_folder.settings_of(folder), model_folder.longest_clip(folder)
     if language is not None and not isinstance(settings, WhisperSettings | XttsSettings):
         raise LegatoError(f"Only Whisper and XTTS take a language, and {path} is a {settings.family} model.")
-    task = saved_task(settings.model_copy(update={"language": language} if language else {}), folder)
+    task = saved_task(settings, folder, language)
     if not isinstance(task, PretrainedTask):
         load_weights(task, folder / WEIGHTS)
     return Model(task, device, longest) if isinstance(task, RecognitionTask) else Voice(task, device, longest)
@@ -84,6 +83,7 @@ class Model:
     def __init__(self, task: RecognitionTask, device: torch.device, longest_clip: float) -> None:
         self.task, self.sample_rate = task.to(device).eval(), task.sample_rate
         self._device, self._longest = device, min(longest_clip, LONGEST_PIECE, task.window_seconds)
+        task.piece_seconds = self._longest
         self._decoder = lru_cache(2)(task.decoder)  # a language model is slow to read
 
     def transcribe(self, audio: Audio, sample_rate: int | None = None, search: Search = GREEDY) -> str:
@@ -96,6 +96,10 @@ class Model:
     def words(self, audio: Audio, sample_rate: int | None = None, search: Search = GREEDY) -> list[Word]:
         """The same as words, each with its `text`, `start` and `end` in seconds."""
         return [word for one in self._hear(audio, sample_rate, search, True) for word in one.words]
+
+    def prepare_search(self, search: Search, times: bool) -> None:
+        """Read what `search` names now, so that a fault in it is not taken for one of an audio file."""
+        self._decoder(search, times)
 
     def stream(self, sample_rate: int | None = None) -> Stream:
         return Stream(self.task, sample_rate or self.sample_rate)
@@ -113,11 +117,8 @@ class Model:
 
         `plain` ignores case and punctuation. `hypotheses` is a file that gets a JSON line for each clip.
         """
-        decode, tidy = self._decoder(search, False), scripts.plain if plain else None
-        score, store = (
-            partial(self.task.score, decode=decode, tidy=tidy),
-            open_source(source, self.sample_rate),
-        )
+        score = partial(self.task.score, decode=self._decoder(search, False), plain=plain)
+        store = open_source(source, self.sample_rate)
         return evaluation.evaluate(self.task, store, self._device, score, worst, hypotheses)
 
     def tune(self, source: Source, search: Search) -> dict[str, float]:

@@ -6,11 +6,13 @@ import numpy as np
 
 from legato.batching.feed import derive_columns, trimmed
 from legato.batching.speed import lengths_at_speed
+from legato.models.family import ShippedTask
 from legato.models.recognition import RecognitionTask
 from legato.recipes.schema import Recipe
 from legato.store.checks import Fault, faults
 from legato.store.mix import Mix
 from legato.store.screening import Screening
+from legato.store.transcripts import tagged
 from legato.task import Sizes, Task
 
 
@@ -29,10 +31,13 @@ def check(task: Task, clips: Mix, recipe: Recipe, valid: Mix | None = None) -> C
     sizes = Sizes(lengths_at_speed(heard.samples, max(recipe.augment.speeds)), lengths)
     tokens = lengths.get("tokens", np.zeros(len(clips), np.int64))
     masks = task.unusable(sizes, {name: column.values for name, column in columns.items()})
-    found = [Fault(reason, mask) for reason, mask in masks.items()]
+    found = task.text_faults(clips) if isinstance(task, ShippedTask) else []
+    found += [Fault(reason, mask) for reason, mask in masks.items()]
     found += [*_limits(task, heard.seconds, tokens), *faults(Mix(clips.stores), "tokens" in lengths, valid)]
-    tokenizer = task.tokenizer if isinstance(task, RecognitionTask) else None
-    return Checked(Screening(clips, found, tokenizer, recipe.check.strict), sizes, tokens)
+    unknown = task.unknown_symbols if isinstance(task, RecognitionTask) else None
+    rules = task.rules if isinstance(task, ShippedTask) else None
+    notes = [tagged(clips, rules)] if "tokens" in lengths else []
+    return Checked(Screening(clips, found, unknown, recipe.check.strict, notes), sizes, tokens)
 
 
 def _limits(task: Task, seconds: np.ndarray, tokens: np.ndarray) -> list[Fault]:

@@ -8,20 +8,26 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from legato.api.building import model_of, new_task, saved_task, tokenizer_for
+from legato.api.building import for_corpus, model_of, new_task, saved_task, tokenizer_for, within_memory
 from legato.api.model_folder import find_model, has_weights, is_own, settings_of
-from legato.api.run_folder import RunFolder
+from legato.api.run_folder import HEADER, RECIPE, VERSION, RunFolder
 from legato.errors import LegatoError
+from legato.files import read_versioned
+from legato.models.coqui.task import CoquiTask
+from legato.models.family import ModelSettings
 from legato.models.pretrained import hub
 from legato.models.pretrained.base import PretrainedSettings, PretrainedTask
-from legato.models.recognition import RecognitionTask
+from legato.models.recognition import LONGEST_PIECE, RecognitionTask
 from legato.models.scratch import ScratchSettings, ScratchTask
 from legato.models.synthesis import Start, SynthesisSettings
 from legato.progress import log, plural
+from legato.recipes.files import parse
 from legato.recipes.schema import Recipe
 from legato.store.mix import Mix
+from legato.store.transcripts import read_texts
 from legato.task import Task
 from legato.text.files import saved_tokenizer
+from legato.text.rules import FIRST, TextRules, saved_rules
 from legato.text.scripts import leading_rate
 from legato.text.tokenizers import Tokenizer
 from legato.training.checkpoints import WEIGHTS, load_weights, read_tensors
@@ -36,8 +42,31 @@ def starting_task(recipe: Recipe, own: Task | None, init: Path | None, folder: R
         if init is not None and not begun:
             load_weights(own, find_model(init) / WEIGHTS)
             log.info(f"Starting from all the weights of {init}")
+        if isinstance(own, CoquiTask) and folder.claimed:
+            own.resume(read_versioned(folder.path / HEADER, "run", VERSION)["identity"]["task"])
         return own
-    model, resets = model_of(recipe), recipe.init.drop_source_layers
+    model = model_of(recipe)
+    with within_memory(model):
+        if not begun:
+            model = for_corpus(_as_begun(model, folder), clips)
+        return _shipped_task(recipe, model, init, folder, clips)
+
+
+def _as_begun(model: ModelSettings, folder: RunFolder) -> ModelSettings:
+    """A run that has no weights in its model folder still keeps the text rules that it began with."""
+    if not folder.claimed:
+        return model
+    if (folder.model / RECIPE).exists():
+        return model.under(saved_rules(folder.model))
+    # The folder is gone. Recipes that were stored under the first rules have no such key.
+    return model if "tags" in parse(folder.path / RECIPE)["model"] else model.under(TextRules(FIRST))
+
+
+def _shipped_task(
+    recipe: Recipe, model: ModelSettings, init: Path | None, folder: RunFolder, clips: Mix
+) -> Task:
+    begun = has_weights(folder.model)
+    resets = recipe.init.drop_source_layers
     torch.manual_seed(recipe.seed)
     if isinstance(model, SynthesisSettings):
         return saved_task(model, folder.model) if begun else _synthesiser(recipe, model, init, clips)
@@ -53,7 +82,8 @@ def starting_task(recipe: Recipe, own: Task | None, init: Path | None, folder: R
         task = saved_task(model, folder.model) if folder.claimed else new_task(model, clips)
     assert isinstance(task, RecognitionTask)
     _freeze(task, recipe.init.freeze, resets)
-    task.goal = leading_rate(clips.texts())
+    task.goal = leading_rate(task.rules.read(text, None, lowercase=False) for text in clips.texts())
+    task.piece_seconds = min(LONGEST_PIECE, task.longest_seconds, float(clips.seconds.max()))
     return task
 
 
@@ -70,7 +100,7 @@ def _synthesiser(recipe: Recipe, model: SynthesisSettings, init: Path | None, cl
 
 def _from_checkpoint(model: PretrainedSettings, init: Path | None, clips: Mix, resets: int) -> PretrainedTask:
     source = model.pretrained if init is None else str(init if hub.is_checkpoint(init) else find_model(init))
-    task = model.open(source, clips.texts())
+    task = model.open(source, read_texts(clips, model.rules, model.learns_lowercase))
     for module in _top(task, resets).modules():
         if hasattr(module, "reset_parameters"):
             module.reset_parameters()  # type: ignore[operator]
@@ -89,7 +119,9 @@ def _from_model(model: ScratchSettings, start: Path, clips: Mix, resets: int) ->
                 f"{start} has model.features.{key}={value}, and the recipe has {ours}. Match them."
             )
     old = saved_tokenizer(start, theirs.text.lowercase)
-    keeps = theirs.text == model.text and (model.text.file or not any(map(old.unknown, clips.texts())))
+    alike = theirs.text == model.text and (theirs.tags == "keep" or model.tags != "keep")
+    texts = read_texts(clips, model.rules, model.text.lowercase)
+    keeps = alike and (model.text.file or not any(map(old.unknown, texts)))
     task, source = model.build(old if keeps else tokenizer_for(model, clips)), read_tensors(start / WEIGHTS)
     wanted, fresh = task.state_dict(), set(_names(task, _top(task, resets)))
     for name in [name for name in wanted if name not in fresh]:

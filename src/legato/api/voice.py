@@ -1,6 +1,7 @@
 """A trained synthesiser, ready to speak and to be scored."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from legato.models.family import ShippedTask
 from legato.models.synthesis import Synthesiser
 from legato.progress import log
 from legato.store.packing import Source, open_source
-from legato.text.cleaning import sentences
+from legato.text.cleaning import cleaned_sentences
 
 MARGIN = 0.125  # seconds of silence on each side of a sentence, which training trims away
 CHARACTERS_PER_SECOND, PIECE = 15, (30, 220)  # a piece is as long as the longest training clip, within these
@@ -46,7 +47,7 @@ class Voice:
         """
         if not isinstance(task := self.task, Synthesiser):
             raise LegatoError("A DVAE only turns speech into codes. Train xtts with it as --init, to speak.")
-        if not (pieces := sentences(text, task.language, self._longest)):
+        if not (pieces := cleaned_sentences(text, partial(_cleaned, task), self._longest)):
             raise LegatoError(f"There is nothing to say in {text[:80]!r}: it has no letters or digits.")
         reference = None if voice is None else self._reference(voice, voice_rate)
         parts, gpus = [], [self._device] if self._device.type == "cuda" else []
@@ -88,3 +89,11 @@ class Voice:
 
     def transcribe(self, *_: Any, **__: Any) -> str:
         raise LegatoError("This model speaks, and cannot transcribe. Give a recogniser.")
+
+
+def _cleaned(task: Synthesiser, text: str) -> str:
+    cleaned = task.cleaned(text)
+    if cleaned.unspelt:
+        listed = ", ".join(repr(one[:40]) for one in cleaned.unspelt[:5])
+        log.warning(f"{listed} cannot be spelt out safely, and may be said wrongly. Write numbers in words.")
+    return cleaned.text

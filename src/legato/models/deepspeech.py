@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from legato.models.ctc import CtcTask
+from legato.models.limits import WIDEST, WIDEST_WINDOW
 from legato.models.recognition import classifier
 from legato.models.scratch import ScratchSettings, StreamingTask
 from legato.ops.autocast import full_precision_on_cpu
@@ -20,10 +21,13 @@ IDLE_ROWS = 8  # reading the recurrent weights costs each frame as much as compu
 
 class DeepSpeechSettings(ScratchSettings):
     family: Literal["deepspeech"] = "deepspeech"
-    width: int = Field(2048, ge=1, description="Coqui STT's n_hidden")
-    context: int = Field(9, ge=0, description="frames on each side")
-    relu_clip: float = Field(20.0, gt=0)
+    width: int = Field(2048, ge=1, le=WIDEST, description="Coqui STT's n_hidden")
+    context: int = Field(9, ge=0, le=WIDEST_WINDOW, description="frames on each side")
+    relu_clip: float = Field(20.0, gt=0, le=1e38)
     dropout: float = Field(0.05, ge=0, lt=1, description="after each dense layer")
+
+    def fewest_parameters(self) -> int:
+        return 11 * self.width**2
 
     def build(self, tokenizer: Tokenizer) -> "DeepSpeech":
         return DeepSpeech(self, tokenizer)

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,21 +16,27 @@ from legato.decoding import pauses
 from legato.decoding.error_rates import errors
 from legato.decoding.search import GREEDY, Search
 from legato.decoding.words import Emission, Heard, Word, join_words
-from legato.models.family import ModelSettings, ShippedTask, count_per_clip
+from legato.models.family import USUAL_SECONDS, ModelSettings, ShippedTask, count_per_clip
+from legato.models.limits import ENDLESS
 from legato.ops.padding import valid
 from legato.settings import Settings
-from legato.task import Batch, Column, Loss, Score, Sizes
+from legato.task import Batch, Column, Loss, Padded, Score, Sizes
+from legato.text import scripts
+from legato.text.languages import Language
+from legato.text.rules import Tags, TextRules
 from legato.text.tokenizers import BLANK, OUTSIDE_VOCABULARY, Tokenizer
 
 Decoder = Callable[[Tensor, Tensor], list[Heard]]  # takes what `listen` returns
 Weights = dict[str, Tensor]
 
+LONGEST_PIECE = 30.0  # seconds, whatever the model was trained on: attention grows with the square
+
 
 class LimitSettings(Settings):
     seconds: float = Field(60.0, gt=0, description="the longest clip to train on")
     shortest_seconds: float = Field(0.0, ge=0)
-    tokens: int = Field(1500, ge=1, description="the longest transcript")
-    fewest_tokens: int = Field(1, ge=1)
+    tokens: int = Field(1500, ge=1, le=ENDLESS, description="the longest transcript")
+    fewest_tokens: int = Field(1, ge=1, le=ENDLESS)
 
 
 class RecogniserSettings(ModelSettings):
@@ -37,18 +44,30 @@ class RecogniserSettings(ModelSettings):
     loss_per: Literal["token", "clip", "root"] = Field(
         "token", description="`root` divides each clip's loss by the square root of its tokens"
     )
+    language: Language | None = Field(None, description="of clips that name none; lower case follows it")
+    tags: Tags = Field(
+        "drop", description="what becomes of `[noise]` and `<unk>`: nothing, a token, or letters"
+    )
+
+    @property
+    def rules(self) -> TextRules:
+        return replace(self._rules, tags=self.tags, language=self.language)
 
 
 class RecognitionTask(ShippedTask):
     """A family supplies the abstract methods and `frame_seconds`."""
 
     goal = "wer"
+    rules: TextRules
     frame_seconds: float  # of the encoder's output
     window_seconds = math.inf  # the most that the network can hear at once
+    piece_seconds = LONGEST_PIECE  # of a clip that is too long to score whole, if there is no such window
 
     def __init__(self, settings: RecogniserSettings, tokenizer: Tokenizer) -> None:
         super().__init__()
-        self.tokenizer, self.sample_rate = tokenizer, settings.sample_rate
+        self.tokenizer = tokenizer
+        self.rules = settings.rules
+        self.sample_rate = settings.sample_rate
         self._limits, self._loss_per = settings.limits, settings.loss_per
         self.longest_seconds, self.most_tokens = settings.limits.seconds, settings.limits.tokens
 
@@ -69,6 +88,11 @@ class RecognitionTask(ShippedTask):
 
     def save_parts(self, folder: Path) -> None:
         self.tokenizer.save(folder)
+        self.rules.save(folder)
+
+    def prompted(self, decode: Decoder, language: str | None) -> Decoder:
+        """The same decoder for clips in this language, if the model can be told one."""
+        return decode
 
     def advise(self, seconds: np.ndarray, tokens: np.ndarray, batch_seconds: float) -> None:
         """Tell the user of a setting that would pay on clips of these sizes."""
@@ -85,10 +109,32 @@ class RecognitionTask(ShippedTask):
         return {"loss": float(sizes.columns["tokens"].sum()) if self._loss_per == "token" else len(sizes)}
 
     def columns(self) -> Mapping[str, Column]:
-        return {"tokens": Column(self._tokenize, self.tokenizer.fingerprint)}
+        fingerprint = self.tokenizer.fingerprint
+        settings = fingerprint if self.rules.first else [fingerprint, self.rules.key]
+        return {"tokens": Column(self._tokenize, settings)}
+
+    def scoring_columns(self) -> Mapping[str, Column]:
+        """With the bytes of each clip's language code."""
+
+        def codes(clips: Sequence[Any]) -> list[np.ndarray]:
+            return [np.array([*(self.rules.language_of(clip) or "").encode(), 0], np.uint8) for clip in clips]
+
+        return {**self.columns(), "language": Column(codes, self.rules.key)}
 
     def _tokenize(self, clips: Sequence[Any]) -> list[np.ndarray]:
-        return [np.array(self.tokenizer.encode(clip.text), np.int32) for clip in clips]
+        arrays = []
+        for clip in clips:
+            language = self.rules.language_of(clip)
+            text = self.rules.read(clip.text, language, self.tokenizer.lowercase)
+            arrays.append(np.array(self.tokens_of(text, language), np.int32))
+        return arrays
+
+    def tokens_of(self, text: str, language: str | None) -> list[int]:
+        return self.tokenizer.encode(text)
+
+    def unknown_symbols(self, clip: Any) -> list[str]:
+        text = self.rules.read(clip.text, self.rules.language_of(clip), self.tokenizer.lowercase)
+        return self.tokenizer.unknown(text)
 
     def unusable(self, sizes: Sizes, values: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         lengths, limits = sizes.columns["tokens"], self._limits
@@ -108,33 +154,97 @@ class RecognitionTask(ShippedTask):
     def recognise(self, audio: Tensor, lengths: Tensor) -> list[str]:
         return [one.text for one in self.decoder(GREEDY)(*self.listen(audio, lengths))]
 
-    def score(
-        self, batch: Batch, decode: Decoder | None = None, tidy: Callable[[str], str] | None = None
-    ) -> Score:
-        """Every clip counts towards the error rates, even one whose transcript has no defined loss."""
-        decode, tidy = decode or self.decoder(GREEDY), tidy or self.tokenizer.normalise
-        encoded, frames = self.listen(batch.audio, batch.lengths)
-        hypotheses = [one.text for one in decode(encoded, frames)]
-        too_long = batch.host_lengths > self.window_seconds * self.sample_rate
-        for row in too_long.nonzero()[:, 0].tolist():
-            hypotheses[row] = self._in_pieces(batch.audio[row, : batch.host_lengths[row]], decode)
-        references, hypotheses = list(map(tidy, batch.texts)), list(map(tidy, hypotheses))
-        tokens, losses = batch.columns["tokens"], self.clip_losses(encoded, batch)
-        unknown = (tokens.values == self.tokenizer.missing) & valid(tokens.lengths, tokens.values.shape[1])
-        defined = ~unknown.any(1) & ~torch.isposinf(losses) & ~too_long.to(losses.device)
-        loss = float(losses[defined].sum()), float(tokens.lengths[defined].sum())
+    def can_score(self, seconds: float, tokens: int) -> bool:
+        return True
+
+    def score(self, batch: Batch, decode: Decoder | None = None, plain: bool = False) -> Score:
+        """Every clip counts towards the error rates, even one whose transcript has no defined loss.
+
+        One that is too long to hear whole is transcribed in pieces, and has no loss.
+        """
+        decode = decode or self.decoder(GREEDY)
+        languages = self.languages(batch)
+        whole = self.heard_whole(batch)
+        heard: dict[int, str] = {}
+        loss = np.zeros(2)
+        for language in dict.fromkeys(languages):
+            prompted = self.prompted(decode, language)
+            rows = [row for row, one in enumerate(languages) if one == language]
+            if short := [row for row in rows if whole[row]]:
+                part = _rows_of(batch, short)
+                encoded, frames = self.listen(part.audio, part.lengths)
+                heard |= zip(short, (one.text for one in prompted(encoded, frames)), strict=True)
+                loss += self._defined_loss(encoded, part)
+            for row in (row for row in rows if not whole[row]):
+                heard[row] = self._in_pieces(batch.audio[row, : batch.host_lengths[row]], prompted)
+        references = [self.tidy(*pair, plain) for pair in zip(batch.texts, languages, strict=True)]
+        hypotheses = [self.tidy(heard[row], language, plain) for row, language in enumerate(languages)]
         samples = [
             {"id": name, "reference": reference, "hypothesis": hypothesis}
             for name, reference, hypothesis in zip(batch.ids, references, hypotheses, strict=True)
         ]
-        return Score({"loss": loss, **errors(references, hypotheses)}, samples)
+        return Score({"loss": (float(loss[0]), float(loss[1])), **errors(references, hypotheses)}, samples)
+
+    def languages(self, batch: Batch) -> list[str | None]:
+        if "language" not in batch.columns:
+            return [self.rules.default_language] * len(batch)
+        return [
+            bytes(code).rstrip(b"\0").decode() or None for code in batch.columns["language"].values.tolist()
+        ]
+
+    def tidy(self, text: str, language: str | None, plain: bool = False) -> str:
+        """A reference or a hypothesis as it is compared. `plain` takes away case and punctuation too."""
+        text = self.rules.read(text, language, plain or self.tokenizer.lowercase)
+        return self.rules.on_words(text, scripts.plain) if plain else self.tokenizer.normalise(text)
+
+    def heard_whole(self, batch: Batch) -> list[bool]:
+        """Whether each clip is short enough to go through the network in one piece."""
+        longest = min(self.window_seconds, max(USUAL_SECONDS, self.longest_seconds))
+        seconds = (batch.host_lengths.numpy() / self.sample_rate).tolist()
+        sizes = zip(seconds, batch.columns["tokens"].host_lengths.tolist(), strict=True)
+        return [length <= longest and self.fits_whole(length, tokens) for length, tokens in sizes]
+
+    def _defined_loss(self, encoded: Tensor, batch: Batch) -> tuple[float, float]:
+        """Summed over the clips that have one, and their tokens."""
+        tokens = batch.columns["tokens"]
+        losses = self.clip_losses(encoded, batch)
+        unknown = (tokens.values == self.tokenizer.missing) & valid(tokens.lengths, tokens.values.shape[1])
+        defined = ~unknown.any(1) & ~torch.isposinf(losses)
+        return float(losses[defined].sum()), float(tokens.lengths[defined].sum())
 
     def _in_pieces(self, audio: Tensor, decode: Decoder) -> str:
+        """Cut at pauses. The samples go in blocks, so that no copy of the whole is made."""
+        longest = self.window_seconds if math.isfinite(self.window_seconds) else self.piece_seconds
+        blocks = (block.cpu().numpy() for block in audio.split(round(USUAL_SECONDS * self.sample_rate)))
         texts = []
-        for _, piece in pauses.pieces([audio.cpu().numpy()], self.sample_rate, self.window_seconds, slack=1):
-            part, length = torch.tensor(piece[None]), torch.tensor([len(piece)])
-            texts.append(decode(*self.listen(part.to(audio.device), length.to(audio.device)))[0].text)
+        for _, piece in pauses.pieces(blocks, self.sample_rate, longest, slack=1):
+            part = torch.tensor(piece[None], device=audio.device)
+            length = torch.tensor([len(piece)], device=audio.device)
+            texts.append(decode(*self.listen(part, length))[0].text)
         return " ".join(texts)
+
+
+def _rows_of(batch: Batch, rows: list[int]) -> Batch:
+    """Some clips of a batch, padded only to the longest of them."""
+    if len(rows) == len(batch):
+        return batch
+
+    def cut(padded: Padded) -> Padded:
+        lengths = padded.host_lengths[rows]
+        return Padded(padded.values[:, : int(lengths.max())][rows], padded.lengths[rows], lengths)
+
+    audio = cut(Padded(batch.audio, batch.lengths, batch.host_lengths))
+    return Batch(
+        batch.step,
+        batch.clips[rows],
+        [batch.ids[row] for row in rows],
+        [batch.texts[row] for row in rows],
+        audio.values,
+        audio.lengths,
+        audio.host_lengths,
+        batch.keys[rows],
+        {name: cut(column) for name, column in batch.columns.items()},
+    )
 
 
 def classifier(width: int, tokenizer: Tokenizer) -> nn.Linear:

@@ -2,8 +2,10 @@
 
 from abc import abstractmethod
 
+from pydantic import field_validator
 from torch import Tensor
 
+from legato.models.limits import LARGEST_FACTOR, LONGEST_FFT, MOST_FRAMES, WIDEST_WINDOW, Masks, at_most
 from legato.models.recognition import RecogniserSettings, RecognitionTask
 from legato.ops.augment import MaskSettings, spec_augment
 from legato.ops.features import Features, FeatureSettings
@@ -15,7 +17,15 @@ from legato.text.tokenizers import Tokenizer
 class ScratchSettings(RecogniserSettings):
     text: TextSettings = TextSettings()
     features: FeatureSettings = FeatureSettings()
-    masks: MaskSettings = MaskSettings()
+    masks: Masks = MaskSettings()
+
+    @field_validator("features")
+    @classmethod
+    def _bounded_features(cls, features: FeatureSettings) -> FeatureSettings:
+        longest = 1000 * LONGEST_FFT // features.sample_rate  # ms
+        at_most(features, window_ms=longest, step_ms=longest, mels=WIDEST_WINDOW, coefficients=WIDEST_WINDOW)
+        at_most(features, local_frames=MOST_FRAMES, range_db=LARGEST_FACTOR)
+        return features
 
     @property
     def sample_rate(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,26 +13,41 @@ from legato.progress import plural
 from legato.store.checks import Fault, Problem, faults
 from legato.store.mix import Mix
 from legato.store.reader import Clip, Store
+from legato.store.transcripts import read_texts, tagged
 from legato.text.files import saved_tokenizer
-from legato.text.tokenizers import OUTSIDE_VOCABULARY, Tokenizer
+from legato.text.rules import TextRules
+from legato.text.tokenizers import OUTSIDE_VOCABULARY
 
 ACTIONS = REJECTED, SET_ASIDE, KEPT = "rejected", "set aside", "kept"
 SYMBOLS_NAMED = 5
 
 
 class Screening:
-    """`usable` masks the clips. One that is set aside is listed once, for the first of its faults."""
+    """`usable` masks the clips. One that is set aside is listed once, for the first of its faults.
+
+    `unknown` gives the symbols of a clip that the vocabulary lacks. `notes` are listed with the suspect
+    clips, but are no faults, so that `strict` sets none aside for them.
+    """
 
     def __init__(
-        self, clips: Mix, found: Iterable[Fault], tokenizer: Tokenizer | None = None, strict: bool = False
+        self,
+        clips: Mix,
+        found: Iterable[Fault],
+        unknown: Callable[[Clip], list[str]] | None = None,
+        strict: bool = False,
+        notes: Iterable[Fault] = (),
     ) -> None:
-        self._clips, self._tokenizer = clips, tokenizer
+        self._clips = clips
+        self._unknown = unknown
         self.usable = np.ones(len(clips), bool)
         self._faults: list[Fault] = []
         for fault in sorted(found, key=lambda fault: not fault.unusable):
             if (mask := fault.mask & self.usable).any():
                 self._faults.append(replace(fault, mask=mask, unusable=fault.unusable or strict))
                 self.usable &= ~(mask & self._faults[-1].unusable)
+        for note in notes:
+            if (mask := note.mask & self.usable).any():
+                self._faults.append(replace(note, mask=mask))
 
     def counts(self, action: str) -> Counter[str]:
         if action == REJECTED:
@@ -53,8 +68,8 @@ class Screening:
                 yield place | {"reason": fault.reason, "detail": detail, "id": clip.id, "action": action}
 
     def _detail(self, fault: Fault, position: int) -> str:
-        if fault.reason == OUTSIDE_VOCABULARY and self._tokenizer is not None:
-            return ", ".join(map(repr, dict.fromkeys(self._tokenizer.unknown(self._clips[position].text))))
+        if fault.reason == OUTSIDE_VOCABULARY and self._unknown is not None:
+            return ", ".join(map(repr, dict.fromkeys(self._unknown(self._clips[position]))))
         return fault.detail(position) if fault.detail else ""
 
     def unknown_symbols(self) -> list[dict[str, Any]]:
@@ -62,9 +77,9 @@ class Screening:
         counts: Counter[str] = Counter()
         examples: dict[str, Clip] = {}
         for fault in self._faults:
-            if fault.reason == OUTSIDE_VOCABULARY and self._tokenizer is not None:
+            if fault.reason == OUTSIDE_VOCABULARY and self._unknown is not None:
                 for clip in map(self._clips.__getitem__, np.flatnonzero(fault.mask).tolist()):
-                    counts.update(symbols := self._tokenizer.unknown(clip.text))
+                    counts.update(symbols := self._unknown(clip))
                     examples |= {symbol: clip for symbol in symbols if symbol not in examples}
         return [
             {"symbol": symbol, "count": count, "example": examples[symbol].text, "id": examples[symbol].id}
@@ -107,10 +122,21 @@ class Screening:
 
 def screen_alone(store: Store, valid: Mix | None = None) -> Screening:
     """What can be found without a model. The only vocabulary is one that came with the corpus."""
-    found, vocabulary = list(faults(Mix(store), True, valid)), store.vocabulary()
-    if vocabulary is not None:
-        if not any(symbol.isupper() for symbol in vocabulary.decode(range(vocabulary.size))):
-            vocabulary = saved_tokenizer(store.path, lowercase=True)  # as recipes do unless told otherwise
-        outside = np.fromiter((bool(vocabulary.unknown(text)) for text in store.texts()), bool)
-        found.append(Fault(OUTSIDE_VOCABULARY, outside, unusable=False))
-    return Screening(Mix(store), found, vocabulary)
+    clips = Mix(store)
+    found = list(faults(clips, True, valid))
+    notes = [tagged(clips, None)]
+    vocabulary = store.vocabulary()
+    if vocabulary is None:
+        return Screening(clips, found, notes=notes)
+    if not any(symbol.isupper() for symbol in vocabulary.decode(range(vocabulary.size))):
+        vocabulary = saved_tokenizer(store.path, lowercase=True)  # as recipes do unless told otherwise
+    rules = TextRules()
+
+    def unknown(clip: Clip) -> list[str]:
+        return vocabulary.unknown(rules.read(clip.text, rules.language_of(clip), vocabulary.lowercase))
+
+    texts = read_texts(clips, rules, vocabulary.lowercase)
+    outside = np.fromiter((bool(vocabulary.unknown(text)) for text in texts), bool)
+    return Screening(
+        clips, [*found, Fault(OUTSIDE_VOCABULARY, outside, unusable=False)], unknown, notes=notes
+    )

@@ -2,94 +2,63 @@
 
 import re
 import textwrap
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-from legato.errors import LegatoError
+from legato.text import first_cleaning
+from legato.text.case import lower
+from legato.text.english import English
+from legato.text.german import German
+from legato.text.languages import code_of
 from legato.text.normalise import normalise
+from legato.text.numbers import Speller
+from legato.text.rules import TextRules
 
-VERSION = 1  # of the rules; cached tokens depend on it
+SPELLERS: dict[str, type[Speller]] = {"en": English, "de": German}
+PLAIN = str.maketrans(
+    {"\u2018": "'", "\u2019": "'", "\u2013": "-", "\u2014": ", ", "\u2026": "..."}
+    | dict.fromkeys('"\u201c\u201d\u201e«»', "")
+)
 
-TITLES = {
-    "capt": "captain", "co": "company", "col": "colonel", "dr": "doctor", "drs": "doctors",
-    "esq": "esquire", "etc": "et cetera", "ft": "fort", "gen": "general", "hon": "honorable",
-    "jr": "junior", "lt": "lieutenant", "ltd": "limited", "maj": "major", "mr": "mister", "mrs": "misess",
-    "prof": "professor", "rev": "reverend", "sgt": "sergeant", "st": "saint", "vs": "versus",
-}  # fmt: skip
-SIGNS = {"&": " and ", "%": " percent", "@": " at ", "+": " plus ", "°": " degrees "}
-MONEY = {"$": ("dollar", "cents"), "£": ("pound", "pence"), "€": ("euro", "cents")}
-PLAIN = str.maketrans({"\u2018": "'", "\u2019": "'", "\u2013": "-", "\u2014": ", ", "\u2026": "..."})
-DECIMAL_POINT = "en", "ja", "ko", "zh", "hi", "he", "th"  # the others write a comma
-YEAR = r"(?<![\w.$£€])(1[1-9]\d\d|20\d\d)(?![\w%]|\.\d)"
-LONGEST_NUMBER = 12  # digits; more are read one by one
+
+class Cleaned(NamedTuple):
+    """A text as it is said, and the places at which that is in doubt, as a `Speller` notes them."""
+
+    text: str
+    unspelt: Sequence[str] = ()
+    guessed: Sequence[str] = ()
 
 
 def clean(text: str, language: str | None) -> str:
-    """Lower case without double quotes. With a language, numbers are spelt out; in English, titles too."""
-    text = re.sub('["\u201c\u201d\u201e«»]', "", normalise(text, lowercase=True).translate(PLAIN))
-    if language is None:
-        return normalise(text)
-    language = language.partition("-")[0].lower()
-    point, group = ".," if language in DECIMAL_POINT else ",."
-    if language == "en":
-        text = re.sub(YEAR, lambda found: _words(int(found[1]), "en", "year"), text)
-    text = re.sub(rf"(?<=\d)[{group}](?=\d{{3}}(?!\d))", "", text)
-    if language == "en":
-        text = _english(text)
-    return normalise(re.sub(rf"(\d+)(?:[{point}](\d+))?", partial(_number, language), text))
+    """Lower case without double quotes. With a language, numbers and abbreviations are spelt out."""
+    return clean_by(TextRules(), text, code_of(language)).text
 
 
-def _english(text: str) -> str:
-    text = re.sub(r"([$£€])(\d+)(?:\.(\d\d)(?!\d)|(\.\d+))?( (?:thousand|[mb]illion)\b)?", _money, text)
-    text = re.sub(r"\b(\d{1,9})(?:st|nd|rd|th)\b", lambda found: _words(int(found[1]), "en", "ordinal"), text)
-    text = re.sub(r"\b(\d\d?):(\d\d)\b", lambda found: f"{int(found[1])} {_minutes(found[2])}", text)
-    text = re.sub(r"(?<![\w-])-(?=\d)", "minus ", text)
-    text = re.sub(rf"\b({'|'.join(TITLES)})\.", lambda found: TITLES[found[1]], text)
-    return text.translate(str.maketrans(SIGNS))
+def clean_by(rules: TextRules, text: str, language: str | None, expand: bool = True) -> Cleaned:
+    """The same under a model's own rules. Without `expand`, the language decides only the case."""
+    if rules.first:
+        return Cleaned(first_cleaning.clean(text, rules.language if expand else None))
+    text = normalise(text.translate(PLAIN))
+    if language is None or not expand:
+        return Cleaned(normalise(lower(text, language)))
+    speller = SPELLERS.get(language, Speller)(language)
+    spoken = normalise(lower(speller.spell(text), language))
+    return Cleaned(spoken, speller.unspelt, speller.guessed)
 
 
-def _money(found: re.Match[str]) -> str:
-    (unit, small), whole, cents = MONEY[found[1]], found[2] + (found[4] or "") + (found[5] or ""), found[3]
-    if cents and found[5]:
-        whole, cents = f"{found[2]}.{cents}{found[5]}", None
-    return f"{whole} {unit}{'s' * (whole != '1')}" + (
-        f" {int(cents)} {small}" if cents and int(cents) else ""
-    )
-
-
-def _minutes(digits: str) -> str:
-    return "o'clock" if digits == "00" else f"oh {digits[1]}" if digits[0] == "0" else digits
-
-
-def _number(language: str, found: re.Match[str]) -> str:
-    whole, fraction = found.groups()
-    if len(whole) > LONGEST_NUMBER or (len(whole) > 1 and not int(whole[0])):
-        words = [_words(int(digit), language) for digit in whole]
-    else:
-        words = [_words(int(whole), language)]
-    if fraction:  # the language's word for the point lies between the two ones of 1.1
-        point = _words(1.1, language).split()[1:2]
-        words += [*point, *(_words(int(digit), language) for digit in fraction)]
-    before, after = found.string[: found.start()][-1:], found.string[found.end() :][:1]
-    return " " * before.isalpha() + " ".join(words) + " " * after.isalpha()
-
-
-def _words(number: float, language: str, kind: str = "cardinal") -> str:
-    import num2words  # most texts have no digits
-
-    try:
-        words: Any = num2words.num2words(number, lang=language, to=kind)
-    except NotImplementedError:
-        raise LegatoError(
-            f"Numbers such as {number} cannot be spelt out in the language {language!r}. "
-            "Give its code, such as de, or write them as words."
-        ) from None
-    return words.replace(",", "").replace("-", " ").lower()
+def clean_transcript(rules: TextRules, text: str, language: str | None, expand: bool = True) -> Cleaned:
+    """The same for a clip's text, which may hold tags."""
+    return clean_by(rules, rules.read(text, language, lowercase=False), language, expand)
 
 
 def sentences(text: str, language: str | None, longest: int) -> list[str]:
     """Cleaned pieces of at most `longest` characters, cut after a sentence, else a clause, else a word."""
-    paragraphs = (clean(paragraph, language) for paragraph in re.split(r"\n\s*\n", text))
+    return cleaned_sentences(text, partial(clean, language=language), longest)
+
+
+def cleaned_sentences(text: str, cleaner: Callable[[str], str], longest: int) -> list[str]:
+    paragraphs = map(cleaner, re.split(r"\n\s*\n", text))
     whole = (one for text in paragraphs for one in re.split(r"(?<=[.!?])\s+|(?<=[。\uff01\uff1f])", text))
     return [piece for sentence in whole for piece in _shorter(sentence, longest) if is_speakable(piece)]
 

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import sentencepiece
 from pydantic import Field
@@ -12,58 +12,78 @@ from legato.errors import LegatoError
 from legato.settings import Settings
 from legato.text.files import read_tokenizer
 from legato.text.normalise import normalise
+from legato.text.rules import TextRules
+from legato.text.symbols import Symbols
+from legato.text.tags import TAG
 from legato.text.tokenizers import Characters, Pieces, Tokenizer
 
 MOST_SENTENCES = 1_000_000  # SentencePiece learns nothing more from a larger sample, and slows down
+MOST_PIECES = 10_000_000
+UNKNOWN_PIECE = "<unknown\u2047piece>"
 
 
 class TextSettings(Settings):
     tokenizer: Literal["characters", "sentencepiece"] = "characters"
-    pieces: int = Field(1024, ge=2, description="SentencePiece's vocabulary; a small corpus yields fewer")
+    pieces: int = Field(
+        1024, ge=2, le=MOST_PIECES, description="SentencePiece's vocabulary; a small corpus yields fewer"
+    )
     algorithm: Literal["unigram", "bpe"] = "unigram"
     file: str | None = Field(None, description="a SentencePiece model, an alphabet or tokens to use instead")
     lexicon: str | None = Field(None, description="wav2letter's spellings, for the tokens in `file`")
     lowercase: bool = True
 
 
-def make_tokenizer(settings: TextSettings, texts: Iterable[str]) -> Tokenizer:
-    """The tokenizer in `settings.file`, or else one learnt from `texts`."""
+def make_tokenizer(settings: TextSettings, texts: Iterable[str], rules: TextRules | None = None) -> Tokenizer:
+    """The tokenizer in `settings.file`, or else one learnt from `texts`, which are as `rules` read them."""
+    rules = rules or TextRules()
     if settings.file:
         lexicon = Path(settings.lexicon).expanduser() if settings.lexicon else None
         return read_tokenizer(Path(settings.file).expanduser(), settings.lowercase, lexicon)
     if settings.lexicon:
         raise LegatoError("model.text.lexicon needs the tokens that it spells with. Set model.text.file.")
-    sample, alphabet = _sample(clean for text in texts if (clean := normalise(text, settings.lowercase)))
+    sentences = (clean for text in texts if (clean := normalise(text, settings.lowercase)))
+    sample, alphabet, tags = _sample(sentences, rules.keeps_tags)
     if not sample:
         raise LegatoError("No clip of the training corpus has a transcript, so there is nothing to learn.")
-    if settings.tokenizer == "characters":
-        return Characters(alphabet, settings.lowercase)
-    return Pieces(_learn_pieces(sample, alphabet, settings), settings.lowercase)
+    if settings.tokenizer == "sentencepiece":
+        return Pieces(_learn_pieces(sample, alphabet, tags, settings, rules), settings.lowercase)
+    if tags:
+        return Symbols([[symbol] for symbol in (*alphabet, *tags)], lowercase=settings.lowercase)
+    return Characters(alphabet, settings.lowercase)
 
 
-def _sample(sentences: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Sentences at an even stride, which doubles as the corpus turns out to be longer, and all symbols."""
+def _sample(sentences: Iterable[str], keeps_tags: bool) -> tuple[list[str], list[str], list[str]]:
+    """Sentences at an even stride, which doubles as the corpus turns out longer; all symbols; all tags."""
     sample: list[str] = []
     symbols: set[str] = set()
+    tags: set[str] = set()
     stride = 1
     for number, sentence in enumerate(sentences):
-        symbols.update(sentence)
+        if keeps_tags:
+            tags.update(TAG.findall(sentence))
+        symbols.update(TAG.sub("", sentence) if keeps_tags else sentence)
         if number % stride == 0:
             sample.append(sentence)
             if len(sample) > MOST_SENTENCES:
                 sample, stride = sample[::2], 2 * stride
-    return sample, sorted(symbols)
+    return sample, sorted(symbols), sorted(tags)
 
 
-def _learn_pieces(sample: list[str], alphabet: list[str], settings: TextSettings) -> bytes:
+def _learn_pieces(
+    sample: list[str], alphabet: list[str], tags: list[str], settings: TextSettings, rules: TextRules
+) -> bytes:
     unsampled = sorted(set(alphabet).difference(*sample))
+    options: dict[str, Any] = {"user_defined_symbols": tags} if tags else {}
+    # The trainer skips the name of its unknown piece wherever a sentence has it, and so cannot spell it.
+    if not rules.first and ("<unk>" in tags or "<" in alphabet):
+        options["unk_piece"] = UNKNOWN_PIECE
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(sample + unsampled),
         model_writer=model,
         model_type=settings.algorithm,
         # Every symbol needs a piece, as do the word boundary and the unknown piece.
-        vocab_size=max(settings.pieces, len({*alphabet, " "}) + 1),
+        vocab_size=max(settings.pieces, len({*alphabet, *tags, " "}) + 1),
         hard_vocab_limit=False,
         character_coverage=1.0,
         normalization_rule_name="identity",
@@ -72,5 +92,6 @@ def _learn_pieces(sample: list[str], alphabet: list[str], settings: TextSettings
         eos_id=-1,
         num_threads=1,  # the result depends on the number of threads
         minloglevel=2,
+        **options,
     )
     return model.getvalue()

@@ -3,10 +3,13 @@
 import logging
 import threading
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from legato.errors import LegatoError, suggestion
 from legato.extras import need
+
+VOICES = {"en": "en-us", "fr": "fr-fr", "zh": "cmn", "no": "nb"}  # where eSpeak has no voice of that code
 
 _own = threading.local()  # the library has global state, so phonemizer loads a copy for each backend
 _loading = threading.Lock()
@@ -23,9 +26,17 @@ def espeak_version() -> str:
         return ".".join(map(str, backend.version()))
 
 
+@cache
+def has_phonemes(language: str) -> bool:
+    espeak_version()
+    with _loading:
+        known = need("phonemizer.backend", "voices").EspeakBackend.supported_languages()
+    return VOICES.get(language, language) in known
+
+
 def phonemes(texts: Sequence[str], language: str) -> list[str]:
     """With stress marks and punctuation. One text at a time, since a list loses its empty ones."""
-    backend = _backend("en-us" if language == "en" else "fr-fr" if language == "fr" else language)
+    backend = _backend(VOICES.get(language, language))
     return [
         " ".join(" ".join(backend.phonemize([text], strip=True)).split()) if text else "" for text in texts
     ]

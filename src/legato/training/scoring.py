@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from math import nan
+from math import isnan, nan
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -13,13 +14,27 @@ from legato.batching.pieces import map_within_memory
 from legato.batching.plan import Plan
 from legato.batching.split import Fits
 from legato.distributed.world import World
+from legato.errors import LegatoError
+from legato.oom import is_out_of_memory
+from legato.progress import amount, log, plural
 from legato.store.reader import Store
-from legato.task import Batch, Exhibit, Score, Task
+from legato.task import Batch, Column, Exhibit, Score, Task
 from legato.training.gallery import Shown
 from legato.training.health import evaluating
 
 SECONDS_PER_RANK = {"cpu": 60.0, "cuda": 600.0}
 SAMPLES = 4
+LONG_SECONDS = 60.0  # a longer clip is scored alone, and shown only if there are no others
+CUT_THEM = "Cut long recordings into clips of a sentence or so."
+
+
+@runtime_checkable
+class Scored(Protocol):
+    """A task that says what its `score` needs, and how much it can take."""
+
+    def scoring_columns(self) -> Mapping[str, Column]: ...
+
+    def can_score(self, seconds: float, tokens: int) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,8 @@ class Result:
 
 
 class Scorer:
+    """Clips that are too long for the task are left out, with a warning. `too_long` tells of them."""
+
     def __init__(
         self,
         task: Task,
@@ -38,41 +55,74 @@ class Scorer:
         fits: Fits,
         score: Callable[[Batch], Score] | None = None,
     ) -> None:
-        self._task, self._world, self._score = task, world, score or task.score
-        tokens = derive_columns(store, task.columns()).get("tokens")
-        seconds = SECONDS_PER_RANK[world.device.type] * world.ranks
-        sizes = trimmed(store, task.columns()).seconds, tokens.lengths() if tokens else None
-        plan = Plan(*sizes, seconds)
+        self._task = task
+        self._store = store
+        self._warned: set[str] = set()
+        self._world = world
+        self._score = score or task.score
+        columns = task.scoring_columns() if isinstance(task, Scored) else task.columns()
+        derived = derive_columns(store, columns)
+        seconds = trimmed(store, columns).seconds
+        tokens = derived["tokens"].lengths() if "tokens" in derived else None
+        use = _scorable(task, seconds, np.zeros(len(store), int) if tokens is None else tokens, fits)
+        self.too_long = None if use.all() else name_long_clips(store, np.flatnonzero(~use).tolist())
+        if not use.any():
+            raise LegatoError(f"{self.too_long} {CUT_THEM}")
+
+        def alone_if_long(count: int, longest: float, most: int) -> bool:
+            return (count == 1 or longest <= LONG_SECONDS) and fits(count, longest, most)
+
         self._feed = Feed(
             store,
-            plan,
+            Plan(seconds, tokens, SECONDS_PER_RANK[world.device.type] * world.ranks, use=use),
             rank=world.rank,
             ranks=world.ranks,
             device=world.device,
-            columns=task.columns(),
+            columns=columns,
             time=task.time,
-            fits=fits,
+            fits=alone_if_long,
         )
-        few = np.linspace(0, len(store) - 1, SAMPLES).astype(int)
-        self._shown, plan = (
-            store.strings("id", few.tolist()),
-            Plan(*sizes, 1e12, use=np.isin(np.arange(len(store)), few)),
-        )
-        self._few = Feed(store, plan, ranks=1, device=world.device, columns=task.columns(), fits=fits)
+        short = use & (seconds <= LONG_SECONDS)
+        candidates = np.flatnonzero(short if short.any() else use)
+        few = candidates[np.linspace(0, len(candidates) - 1, SAMPLES).astype(int)]
+        self._shown = store.strings("id", few.tolist())
+        plan = Plan(seconds, tokens, 1e12, use=np.isin(np.arange(len(store)), few))
+        self._few = Feed(store, plan, ranks=1, device=world.device, columns=columns, fits=alone_if_long)
         self.steps = len(self._feed.steps)
 
     def __call__(self, progress: Callable[[int], None], rescue: Callable[[], None] = lambda: None) -> Result:
         """`progress` gets the number of `steps` that are done. If any rank fails, all call `rescue`."""
+        if self.too_long and self._world.leads:
+            self._warn_once(self.too_long)
         scores: list[Score] = []
         with self._world.on_any_failure(rescue), evaluating(self._task), torch.no_grad():
             for update in self._feed.updates():
-                scores = [self._merge([*scores, *map_within_memory(self._score, update)])]
+                scores = [self._merge([*scores, *map_within_memory(self._score_or_leave, update)])]
                 progress(update.step + 1)
         total = self._merge(self._world.gather(scores[0]))
         measures = {name: part / count if count else nan for name, (part, count) in total.measures.items()}
         if "loss" not in measures and (terms := self._task.counts(update.sizes)).keys() <= measures.keys():
             measures["loss"] = sum(measures[term] for term in terms)
         return Result(measures, total.samples)
+
+    def _score_or_leave(self, batch: Batch) -> Score:
+        """A task of the user's may not know its memory. One long clip must not end its run for that."""
+        try:
+            return self._score(batch)
+        except Exception as error:
+            is_long = len(batch) == 1 and self._store.seconds[batch.clips[0]] > LONG_SECONDS
+            if not (is_long and is_out_of_memory(error)):
+                raise
+            too_long = name_long_clips(self._store, batch.clips.tolist())
+            if self._store.seconds.min() > LONG_SECONDS:  # there might be nothing left to score
+                raise LegatoError(f"{too_long} {CUT_THEM}") from error
+        self._warn_once(too_long)
+        return Score({})
+
+    def _warn_once(self, too_long: str) -> None:
+        if too_long not in self._warned:
+            self._warned.add(too_long)
+            log.warning(f"{too_long} Validation leaves such clips out. {CUT_THEM}")
 
     def exhibits(self, rescue: Callable[[], None]) -> Shown:
         """Of the same few clips. Only the leader needs them, and every rank must call this."""
@@ -99,10 +149,32 @@ class Scorer:
         return Score(measures, [samples[name] for name in dict.fromkeys(self._shown) if name in samples])
 
 
+def _scorable(task: Task, seconds: np.ndarray, tokens: np.ndarray, fits: Fits) -> np.ndarray:
+    """A task that is not `Scored` is spared only what is beyond both its own limit and its memory."""
+    sizes = zip(seconds.tolist(), tokens.tolist(), strict=True)
+    if isinstance(task, Scored):
+        return np.array([task.can_score(*size) for size in sizes])
+    longest = max(LONG_SECONDS, task.longest_seconds)
+    return np.array([size[0] <= longest or fits(1, *size) for size in sizes])
+
+
+def name_long_clips(store: Store, positions: list[int]) -> str:
+    clip = store[positions[0]]
+    size = f"{amount(clip.seconds)}, {plural(len(clip.text), 'character')}"
+    others = f" So are {len(positions) - 1:,} more." if len(positions) > 1 else ""
+    return f"{clip.file}, line {clip.line}: the clip {clip.id} ({size}) is too long to score.{others}"
+
+
 def describe(measures: Mapping[str, float | None], leads: str = "wer") -> str:
-    known = {name: nan if value is None else value for name, value in measures.items()}
-    rates = [
-        f"{name.upper()} {known[name]:.2%}" for name in dict.fromkeys([leads, "wer", "cer"]) if name in known
-    ]
-    others = [f"{name} {value:.4g}" for name, value in known.items() if name not in ("wer", "cer")]
-    return ", ".join(rates + others)
+    """A measure is None or NaN if no clip has it, as the loss of clips that were heard in pieces."""
+    rates = [name for name in dict.fromkeys([leads, "wer", "cer"]) if name in measures]
+    parts = []
+    for name in dict.fromkeys([*rates, *measures]):
+        value = measures[name]
+        shown = (
+            "not defined"
+            if value is None or isnan(value)
+            else format(value, ".2%" if name in rates else ".4g")
+        )
+        parts.append(f"{name.upper() if name in rates else name} {shown}")
+    return ", ".join(parts)

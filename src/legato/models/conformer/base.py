@@ -13,6 +13,9 @@ from legato.text.tokenizers import Tokenizer
 class ConformerSettings(ScratchSettings):
     encoder: EncoderSettings = EncoderSettings()
 
+    def fewest_parameters(self) -> int:
+        return self.encoder.blocks * (4 * self.encoder.expansion + 7) * self.encoder.width**2
+
 
 class Conformer(ScratchTask):
     def __init__(self, settings: ConformerSettings, tokenizer: Tokenizer) -> None:

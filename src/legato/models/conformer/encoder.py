@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from legato.models.limits import DEEPEST, WIDEST, WIDEST_WINDOW
 from legato.ops import hot, relative
 from legato.ops.autocast import cast_together, compute_type
 from legato.ops.convolution import halving
@@ -23,12 +24,14 @@ SUBSAMPLING = 4
 
 
 class EncoderSettings(Settings):
-    width: int = Field(144, ge=2, multiple_of=2)
-    blocks: int = Field(16, ge=1)
-    heads: int = Field(4, ge=1)
-    kernel: int = Field(32, ge=1, description="of the depthwise convolution, in subsampled frames")
-    expansion: int = Field(4, ge=1, description="of the feed-forward layers")
-    filters: int = Field(144, ge=1, description="of the two subsampling convolutions")
+    width: int = Field(144, ge=2, le=WIDEST, multiple_of=2)
+    blocks: int = Field(16, ge=1, le=DEEPEST)
+    heads: int = Field(4, ge=1, le=WIDEST_WINDOW)
+    kernel: int = Field(
+        32, ge=1, le=WIDEST_WINDOW, description="of the depthwise convolution, in subsampled frames"
+    )
+    expansion: int = Field(4, ge=1, le=256, description="of the feed-forward layers")
+    filters: int = Field(144, ge=1, le=WIDEST_WINDOW, description="of the two subsampling convolutions")
     norm: Literal["layer", "batch"] = Field("layer", description="inside the convolution module")
     dropout: float = Field(0.1, ge=0, lt=1)
 

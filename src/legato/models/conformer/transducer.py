@@ -12,6 +12,7 @@ from legato.decoding.search import Search
 from legato.decoding.transducer_beam import transducer_beam
 from legato.decoding.words import Heard
 from legato.models.conformer.base import Conformer, ConformerSettings
+from legato.models.limits import DEEPEST, WIDEST, WIDEST_WINDOW
 from legato.models.recognition import Decoder, classifier
 from legato.ops.autocast import full_precision
 from legato.ops.dropout import dropout
@@ -25,9 +26,9 @@ ADDITIVE_WEIGHT = 1.0  # of the loss that chooses the band; with less, the band 
 
 
 class PredictorSettings(Settings):
-    embedding: int = Field(320, ge=1)
-    width: int = Field(320, ge=1)
-    layers: int = Field(1, ge=1)
+    embedding: int = Field(320, ge=1, le=WIDEST)
+    width: int = Field(320, ge=1, le=WIDEST)
+    layers: int = Field(1, ge=1, le=DEEPEST)
     norm: bool = Field(True, description="a LayerNorm after the LSTM")
     dropout: float = Field(0.0, ge=0, lt=1, description="on the embedding and on the output")
 
@@ -35,10 +36,13 @@ class PredictorSettings(Settings):
 class ConformerTransducerSettings(ConformerSettings):
     family: Literal["conformer-transducer"] = "conformer-transducer"
     predictor: PredictorSettings = PredictorSettings()
-    joint: int = Field(320, ge=1, description="the joint network's width")
+    joint: int = Field(320, ge=1, le=WIDEST, description="the joint network's width")
     band: int | None = Field(
-        None, ge=2, description="labels per frame of the pruned loss; null is the exact one"
+        None, ge=2, le=WIDEST_WINDOW, description="labels per frame of the pruned loss; null is the exact one"
     )
+
+    def fewest_parameters(self) -> int:
+        return super().fewest_parameters() + 4 * (2 * self.predictor.layers - 1) * self.predictor.width**2
 
     def build(self, tokenizer: Tokenizer) -> "ConformerTransducer":
         return ConformerTransducer(self, tokenizer)

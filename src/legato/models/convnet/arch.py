@@ -11,9 +11,11 @@ from torch import nn
 
 from legato.errors import LegatoError
 from legato.models.convnet.layers import Convolution, Dense, Dropout, Layer, Norm, Relu, Tds
+from legato.models.limits import WIDEST, bounded_masks
 from legato.ops.augment import MaskSettings
 
 TIME, BATCH, SAME = "time", "batch", -1
+LARGEST = 4 * WIDEST
 
 
 class Arch:
@@ -28,6 +30,7 @@ class Arch:
         for number, line in enumerate(lines, 1):
             text = line.partition("#")[0].replace("NFEAT", str(features)).replace("NLABEL", str(tokens))
             try:
+                _bounded(line.partition("#")[0].split()[1:])
                 self._read(*text.split()) if text.strip() else None
             except (ValueError, RuntimeError, IndexError, ZeroDivisionError) as error:
                 raise LegatoError(f"Line {number} of the architecture, {line.strip()!r}: {error}.") from error
@@ -99,9 +102,10 @@ class Arch:
     def _masks(self, _warp: int, bins: int, in_bins: int, frames: int, share: float, in_time: int) -> None:
         if self.layers:
             raise ValueError("SAUG must come before every layer")
-        self.masks = MaskSettings(
+        masks = MaskSettings(
             time=in_time, time_frames=frames, time_share=share, frequency=in_bins, frequency_bins=bins
         )
+        self.masks = bounded_masks(masks)
 
     def _pad(self, value: float, left: int, right: int, *others: int) -> None:
         if value or any(others) or min(left, right) < 0:
@@ -145,6 +149,12 @@ class Arch:
             raise ValueError("the right padding must be smaller than the kernel")
         right = (kernel - 1) // 2 if right == SAME else right
         return Tds(channels, kernel, bins, _share(rate), inner, right, bool(over_time))
+
+
+def _bounded(words: Sequence[str]) -> None:
+    """The number of tokens is known by its name, and may be larger."""
+    if any(word.isdigit() and int(word) > LARGEST for word in words):
+        raise ValueError(f"a size must be at most {LARGEST:,}")
 
 
 def _positive(*sizes: int) -> None:

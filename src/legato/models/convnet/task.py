@@ -6,13 +6,16 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
+from legato.encoding import read_text
+from legato.errors import LegatoError
 from legato.models.convnet.arch import Arch
 from legato.models.convnet.layers import Convolution, Norm
 from legato.models.ctc import CtcTask
+from legato.models.limits import DEEPEST, Masks
 from legato.models.recognition import classifier
 from legato.models.scratch import ScratchSettings, StreamingTask
 from legato.ops import hot
-from legato.ops.augment import NO_MASKS, MaskSettings
+from legato.ops.augment import NO_MASKS
 from legato.ops.padding import with_round_length
 from legato.ops.windows import Carry, Lengths
 from legato.progress import note_once
@@ -21,17 +24,20 @@ from legato.text.tokenizers import Tokenizer
 
 class ConvNetSettings(ScratchSettings):
     family: Literal["streaming-convnet"] = "streaming-convnet"
-    masks: MaskSettings = NO_MASKS
-    arch: tuple[str, ...] = Field(description="the lines of an `.arch` file, or its path")
+    masks: Masks = NO_MASKS
+    arch: tuple[str, ...] = Field(
+        max_length=8 * DEEPEST, description="the lines of an `.arch` file, or its path"
+    )
 
     @field_validator("arch", mode="before")
     @classmethod
     def _read_file(cls, arch: Any) -> Any:
         """A run's recipe holds the lines, and so outlives the file."""
         try:
-            return Path(arch).read_text("utf-8-sig").splitlines() if isinstance(arch, str) else arch
-        except (OSError, UnicodeDecodeError) as error:
-            raise ValueError(f"it cannot be read ({getattr(error, 'strerror', 'not UTF-8')})") from error
+            return read_text(Path(arch)).splitlines() if isinstance(arch, str) else arch
+        except LegatoError as error:
+            reason = getattr(error.__cause__, "strerror", None) or str(error).rstrip(".")
+            raise ValueError(f"it cannot be read ({reason})") from error
 
     def build(self, tokenizer: Tokenizer) -> "ConvNet":
         return ConvNet(self, tokenizer)

@@ -31,12 +31,15 @@ class TtsBatches:
                 f"{type(model).__name__} {reason}. Give CoquiTask a `collate`, from a Batch to its input."
             )
         self._waveforms = dataset == "Vits"
+        self.first_keys = False  # whether columns have the settings that the first release gave them
         self._speakers = dict(getattr(model.speaker_manager, "name_to_id", None) or {})
 
     def columns(self) -> dict[str, Column]:
         config, tokenizer = self._config.to_dict(), self._model.tokenizer
         spelling = "use_phonemes", "phonemizer", "text_cleaner", "enable_eos_bos_chars", "add_blank"
         alphabet = [self._language, list(tokenizer.characters.vocab), *(config.get(key) for key in spelling)]
+        if not self.first_keys:
+            alphabet += [config.get("phoneme_language"), config.get("characters")]
         made = {"tokens": _each(lambda clip: tokenizer.text_to_ids(clip.text, self._language), alphabet)}
         if self._speakers:
             made["speaker"] = _each(lambda clip: self._speakers.get(clip.speaker, -1), self._speakers)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from legato.callbacks import Callback, Run
 from legato.errors import LegatoError
+from legato.files import fingerprint
 from legato.models.coqui.batches import TtsBatches
 from legato.models.coqui.optimizers import listed, optional, phases_of
 from legato.progress import note_once
@@ -53,6 +54,17 @@ class CoquiTask(Task, Callback):
 
     def columns(self) -> Mapping[str, Column]:
         return (self._collate.columns() if isinstance(self._collate, TtsBatches) else {}) | self._columns
+
+    def resume(self, identity: str) -> None:
+        """Keep the column settings under which a run with this `identity` began.
+
+        The first release left `phoneme_language` out of them, and hashed them with the weights' shapes.
+        """
+        if isinstance(self._collate, TtsBatches):
+            self._collate.first_keys = True
+            shapes = {name: list(tensor.shape) for name, tensor in self.state_dict().items()}
+            columns = {f"column {name}": column.settings for name, column in self.columns().items()}
+            self._collate.first_keys = fingerprint(shapes | columns) == identity
 
     def unusable(self, sizes: Sizes, values: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         if isinstance(self._collate, TtsBatches):

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from legato.errors import LegatoError
 from legato.extras import need
 from legato.files import writing
+from legato.models.limits import LARGEST_FACTOR, WIDEST_WINDOW
 from legato.models.pretrained import hub
 from legato.models.recognition import RecogniserSettings, RecognitionTask, Weights
 from legato.ops import hot
@@ -25,8 +26,8 @@ SAMPLE_RATE = 16_000
 
 
 class LoraSettings(Settings):
-    rank: int = Field(0, ge=0, description="0 trains the weights themselves")
-    alpha: float = Field(16.0, gt=0, description="an adapter is scaled by alpha / rank")
+    rank: int = Field(0, ge=0, le=WIDEST_WINDOW, description="0 trains the weights themselves")
+    alpha: float = Field(16.0, gt=0, le=LARGEST_FACTOR, description="an adapter is scaled by alpha / rank")
     targets: tuple[str, ...] = Field(("q_proj", "v_proj"), min_length=1, description="names of linear layers")
 
 
@@ -43,6 +44,10 @@ class PretrainedSettings(RecogniserSettings):
     @abstractmethod
     def open(self, source: str, texts: Iterable[str] | None = None) -> "PretrainedTask":
         """With the `texts` that it is to learn, the vocabulary may grow."""
+
+    @property
+    def learns_lowercase(self) -> bool:
+        return False
 
     def published(self, weights: Weights) -> Weights:
         """A task's weights as transformers loads them: with adapters merged, and tied ones once."""
@@ -116,7 +121,7 @@ class PretrainedTask(RecognitionTask):
         with writing(folder), hub.quiet():
             self.config.save_pretrained(folder)
             self.extractor.save_pretrained(folder)
-            self.tokenizer.save(folder)
+            super().save_parts(folder)
 
     def rate(self, name: str) -> float:
         """One of the checkpoint's dropout rates."""

@@ -13,6 +13,14 @@ from legato.errors import LegatoError
 from legato.extras import need
 
 CONFIG = "config.json"
+# OWNER/NAME is a path, whether it exists or not, if either part is what people call their own files.
+USUAL_FOLDER = re.compile(
+    r"(my[_-]?)?(run|out|output|exp|experiment|result|model|checkpoint|ckpt|log|work|tmp|data)s?[_-]?\d*",
+    re.IGNORECASE,
+)
+USUAL_FILE = re.compile(
+    r"model|checkpoints|(checkpoint|step)-\d+|.+\.(pth?|ckpt|bin|onnx|safetensors|wav|ya?ml)"
+)
 
 
 def library() -> Any:
@@ -25,8 +33,11 @@ def library() -> Any:
 def is_checkpoint(source: str | Path) -> bool:
     """A folder of transformers', or what looks like a name on the hub and not like a mistyped path."""
     path = Path(source)
-    named = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix()) and not path.parent.exists()
-    return (path / CONFIG).is_file() or bool(named)
+    if (path / CONFIG).is_file():
+        return True
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", os.fspath(source), re.ASCII) or path.parent.exists():
+        return False
+    return not (USUAL_FOLDER.fullmatch(path.parent.name) or USUAL_FILE.fullmatch(path.name))
 
 
 @contextmanager
@@ -57,7 +68,8 @@ def fetch(kind: str, source: str, **options: Any) -> Any:
         raise
     except Exception as error:  # the hub, safetensors and tokenizers each have classes of their own
         reason = str(error).strip().partition("\n")[0]
-        raise LegatoError(f"Cannot load {source}: {reason}") from error
+        where = "" if Path(source).is_dir() else ", which is no folder here, from the Hugging Face hub"
+        raise LegatoError(f"Cannot load {source}{where}: {reason}") from error
 
 
 def no_tokenizer(source: str) -> LegatoError:

@@ -37,6 +37,10 @@ class Wav2Vec2Settings(PretrainedSettings):
     layer_drop: float | None = Field(None, ge=0, lt=1)
     mask_share: float | None = Field(None, ge=0, lt=1, description="of a clip's frames")
 
+    @property
+    def learns_lowercase(self) -> bool:
+        return self.lowercase
+
     def open(self, source: str, texts: Iterable[str] | None = None) -> "Wav2Vec2":
         changes = dict.fromkeys(DROPOUTS, self.dropout)
         changes |= {"layerdrop": self.layer_drop, "mask_time_prob": self.mask_share}
@@ -52,7 +56,8 @@ class Wav2Vec2Settings(PretrainedSettings):
             nn.init.uniform_(network.wav2vec2.masked_spec_embed)
         if (headless := HEAD[1] in fresh) and texts is None:
             raise LegatoError(f"{source} has no output layer yet. Fine-tune it with `legato train wav2vec2`.")
-        old = empty_alphabet() if headless else read_alphabet(source, *_output_of(network.config))
+        tags = self.rules.keeps_tags
+        old = empty_alphabet(tags) if headless else read_alphabet(source, *_output_of(network.config), tags)
         alphabet = old if texts is None else old.extended(texts, self.lowercase)
         _fit_output(network, alphabet, 0 if headless else old.size)
         origin = Origin(fresh, unused + self._shorten(network, source), alphabet.symbols[old.size :])

@@ -9,22 +9,31 @@ from legato.errors import LegatoError
 from legato.models.pretrained import hub
 from legato.text.normalise import normalise
 from legato.text.symbols import longest_first
+from legato.text.tags import TAG
 from legato.text.tokenizers import BLANK, Tokenizer
 
 PAD, UNKNOWN, BOUNDARY = "<pad>", "<unk>", "|"
 
 
 class Alphabet(Tokenizer):
-    """`symbols` are in the order of the output layer's rows. As tokens, the blank and row 0 trade places."""
+    """`symbols` are in the order of the output layer's rows. As tokens, the blank and row 0 trade places.
 
-    def __init__(self, symbols: Sequence[str], blank: int, boundary: str, unknown: str) -> None:
+    With `tags`, a transcript may spell symbols such as <unk>, and a new tag gets a row of its own.
+    """
+
+    def __init__(
+        self, symbols: Sequence[str], blank: int, boundary: str, unknown: str, tags: bool = False
+    ) -> None:
         self.symbols, self.blank, self._boundary, self._unknown = list(symbols), blank, boundary, unknown
+        self._tags = tags
         self.rows = list(range(len(symbols)))
         self.rows[BLANK], self.rows[blank] = blank, BLANK
         self.written = ["", *(" " if symbols[row] == boundary else symbols[row] for row in self.rows[1:])]
         ordinary = [text for text in self.written[1:] if text[0] + text[-1] not in ("<>", "[]")]
-        self._tokens = {text: self.written.index(text) for text in ordinary}
-        self._longest, letters = max(map(len, ordinary), default=1), "".join(ordinary)
+        spelt = self.written[1:] if tags else ordinary
+        self._tokens = {text: self.written.index(text) for text in spelt}
+        self._longest = max(map(len, spelt), default=1)
+        letters = "".join(ordinary)
         self._capitals = letters.isupper()
         super().__init__(json.dumps(self.written).encode(), lowercase=letters == letters.lower())
 
@@ -35,14 +44,19 @@ class Alphabet(Tokenizer):
         symbols = longest_first(self.normalise(text), self._tokens, self._longest)
         return [self._tokens.get(symbol, BLANK) for symbol in symbols]
 
+    def unknown(self, text: str) -> list[str]:
+        symbols = longest_first(self.normalise(text), self._tokens, self._longest)
+        return [symbol for symbol in symbols if symbol not in self._tokens]
+
     def extended(self, texts: Iterable[str], lowercase: bool) -> "Alphabet":
         """With a row for each new symbol. Capitals, as LibriSpeech has them, become small letters."""
         old = [s.lower() if self._capitals and len(s) == 1 else s for s in self.symbols]
         seen: set[str] = set()
         for text in texts:
-            seen.update(normalise(text, lowercase))
+            clean = normalise(text, lowercase)
+            seen.update([*TAG.findall(clean), *TAG.sub("", clean)] if self._tags else clean)
         new = sorted({self._boundary if symbol == " " else symbol for symbol in seen}.difference(old))
-        return Alphabet([*old, *new], self.blank, self._boundary, self._unknown)
+        return Alphabet([*old, *new], self.blank, self._boundary, self._unknown, self._tags)
 
     def save(self, folder: Path) -> None:
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
@@ -55,11 +69,11 @@ class Alphabet(Tokenizer):
             hub.library().Wav2Vec2CTCTokenizer(file.name, **marks, **options).save_pretrained(folder)
 
 
-def empty_alphabet() -> Alphabet:
-    return Alphabet([PAD, UNKNOWN, BOUNDARY], 0, BOUNDARY, UNKNOWN)
+def empty_alphabet(tags: bool) -> Alphabet:
+    return Alphabet([PAD, UNKNOWN, BOUNDARY], 0, BOUNDARY, UNKNOWN, tags)
 
 
-def read_alphabet(source: str, rows: int, blank: int) -> Alphabet:
+def read_alphabet(source: str, rows: int, blank: int, tags: bool) -> Alphabet:
     if Path(source).is_dir() and not (Path(source) / "vocab.json").is_file():
         raise hub.no_tokenizer(source)
     tokenizer = hub.fetch("Wav2Vec2CTCTokenizer", source)
@@ -67,4 +81,4 @@ def read_alphabet(source: str, rows: int, blank: int) -> Alphabet:
     if not all(by_row.get(row) for row in range(rows)):
         raise LegatoError(f"The vocabulary of {source} does not name all {rows} rows of its output layer.")
     symbols = [by_row[row] for row in range(rows)]
-    return Alphabet(symbols, blank, str(tokenizer.word_delimiter_token), str(tokenizer.unk_token))
+    return Alphabet(symbols, blank, str(tokenizer.word_delimiter_token), str(tokenizer.unk_token), tags)

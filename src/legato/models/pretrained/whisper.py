@@ -1,13 +1,14 @@
 """Whisper, on its window of 30 s or on the real frames alone."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, field_validator
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -15,18 +16,25 @@ from legato.decoding.search import Search
 from legato.decoding.words import Heard, Word, join_words
 from legato.errors import LegatoError
 from legato.files import writing
+from legato.models.family import FOREIGN_LANGUAGE
+from legato.models.limits import Masks
 from legato.models.pretrained import hub
 from legato.models.pretrained.base import Origin, PretrainedSettings, PretrainedTask
 from legato.models.pretrained.whisper_features import WhisperFeatures
 from legato.models.pretrained.whisper_text import WhisperText
 from legato.models.recognition import Decoder
 from legato.ops import hot
-from legato.ops.augment import NO_MASKS, MaskSettings, spec_augment
+from legato.ops.augment import NO_MASKS, spec_augment
 from legato.ops.convolution import over_time
 from legato.ops.dropout import add_dropped, dropout
 from legato.ops.padding import round_length, valid
 from legato.progress import log
+from legato.store.checks import Fault
+from legato.store.mix import Mix
+from legato.store.transcripts import Finding, text_faults
 from legato.task import Batch
+from legato.text.languages import Language, code_of
+from legato.text.rules import UNNAMED
 
 SPILL = 3  # frames after a clip's end that its sound still reaches
 AT_ONCE = 16  # clips in inference, each of which holds a whole window in every layer of the decoder
@@ -36,15 +44,12 @@ OPTIMIZER_FRAMES = 150  # a step of the optimizer costs about as much as so many
 
 class WhisperSettings(PretrainedSettings):
     family: Literal["whisper"] = "whisper"
-    language: str | None = Field("en", description="its code; null keeps the checkpoint's, as for the task")
+    language: Language | None = Field(
+        "en", description="of clips that name none; null keeps the checkpoint's, as for the task"
+    )
     task: Literal["transcribe", "translate"] | None = "transcribe"
     window: Literal["standard", "real"] = Field("standard", description="what training computes on")
-    masks: MaskSettings = NO_MASKS
-
-    @field_validator("language", mode="before")
-    @classmethod
-    def _norwegian(cls, language: Any) -> Any:
-        return "no" if language is False else language  # as YAML reads it
+    masks: Masks = NO_MASKS
 
     def open(self, source: str, texts: Iterable[str] | None = None) -> "Whisper":
         network, fresh, unused = hub.network("WhisperForConditionalGeneration", source, self.family)
@@ -53,14 +58,24 @@ class WhisperSettings(PretrainedSettings):
         generation = network.generation_config
         if "<|notimestamps|>" not in (tokenizer := hub.fetch("AutoTokenizer", source)).get_vocab():
             raise hub.no_tokenizer(source)
-        text = WhisperText(tokenizer, generation, self.language, self.task)
+        rules = self.rules
+        if texts is None:
+            language = self.language or rules.assumed
+        else:
+            named = rules.trained[0] if rules.trained and UNNAMED not in rules.trained else None
+            language = self.language or getattr(generation, "language", None) or named
+        text = WhisperText(tokenizer, generation, language, self.task)
         if texts is not None and text.asked and "language" not in text.asked:
             raise LegatoError("Training needs the language for its prompt. Set model.language.")
-        # So plain transformers prompts the model as its training did.
+        # So plain transformers prompts the model as its training did. After several languages it detects one.
         generation.forced_decoder_ids = network.config.forced_decoder_ids = None
-        for name, value in text.asked.items():
-            setattr(generation, name, value)
-        return Whisper(self, text, network, hub.fetch("AutoFeatureExtractor", source), Origin(fresh, unused))
+        if text.asked:
+            prompted = {text.request(one).get("language") for one in rules.trained or [UNNAMED]}
+            generation.language = prompted.pop() if len(prompted) == 1 else None
+            generation.task = text.asked["task"]
+        settings = self.under(replace(rules, assumed=code_of(text.asked.get("language"))))
+        extractor = hub.fetch("AutoFeatureExtractor", source)
+        return Whisper(settings, text, network, extractor, Origin(fresh, unused))
 
 
 class Whisper(PretrainedTask):
@@ -96,6 +111,17 @@ class Whisper(PretrainedTask):
         super().save_parts(folder)
         with writing(folder), hub.quiet():
             self.network.generation_config.save_pretrained(folder)
+
+    def tokens_of(self, text: str, language: str | None) -> list[int]:
+        return self.tokenizer.encode(text, language)
+
+    def text_faults(self, clips: Mix) -> list[Fault]:
+        known = {None, *self.tokenizer.languages}
+
+        def find(_: str, language: str | None) -> list[Finding]:
+            return [] if language in known else [(FOREIGN_LANGUAGE, False, [str(language)])]
+
+        return [] if self.rules.first else text_faults(clips, find)
 
     def listen(self, audio: Tensor, lengths: Tensor, keys: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Outside training, the window is always the standard one, as it will be for the model's users."""
@@ -174,16 +200,25 @@ class Whisper(PretrainedTask):
             raise LegatoError(
                 "This Whisper gives no times: its generation_config.json has no alignment_heads."
             )
-        generate = partial(self._generate, search.width, times)
-        return lambda encoded, frames: [
-            one for part in map(generate, encoded.split(AT_ONCE), frames.split(AT_ONCE)) for one in part
-        ]
+        return partial(self._decode, search.width, times)
 
-    def _generate(self, beams: int, times: bool, encoded: Tensor, frames: Tensor) -> list[Heard]:
+    def prompted(self, decode: Decoder, language: str | None) -> Decoder:
+        return partial(decode, request=self.tokenizer.request(language))  # type: ignore[call-arg]
+
+    def _decode(
+        self, beams: int, times: bool, encoded: Tensor, frames: Tensor, request: dict[str, str] | None = None
+    ) -> list[Heard]:
+        """Without a `request`, the generation config says the language, or has it detected."""
+        generate = partial(self._generate, beams, times, request or {})
+        return [one for part in map(generate, encoded.split(AT_ONCE), frames.split(AT_ONCE)) for one in part]
+
+    def _generate(
+        self, beams: int, times: bool, request: dict[str, str], encoded: Tensor, frames: Tensor
+    ) -> list[Heard]:
         """transformers' own search, so that the transcripts are those that its users get."""
         outputs = hub.library().modeling_outputs.BaseModelOutput(last_hidden_state=encoded)
         # After two timestamps in a row it would otherwise decode again, from features that it lacks.
-        options = {"num_beams": beams, "force_unique_generate_call": True, **self.tokenizer.asked}
+        options = {"num_beams": beams, "force_unique_generate_call": True, **request}
         if times:
             options |= {
                 "return_token_timestamps": True,
@@ -227,6 +262,7 @@ class Whisper(PretrainedTask):
         return float(4 * count * (encoder + decoder + 3 * tokens * config.vocab_size))
 
     def advise(self, seconds: np.ndarray, tokens: np.ndarray, batch_seconds: float) -> None:
+        self._tell_languages()
         trained = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
         clip = float(seconds.mean())
         fixed = 3 * OPTIMIZER_FRAMES * trained * clip / batch_seconds
@@ -239,4 +275,17 @@ class Whisper(PretrainedTask):
                 f"Whisper pads these clips of {clip:.1f} s to {self.window_seconds:g} s. With "
                 f"model.window=real it would train about {standard / real:.1f} times as fast, but forget "
                 "far more of other speech. docs/recognisers.md has the figures."
+            )
+
+    def _tell_languages(self) -> None:
+        prompts = dict.fromkeys(self.tokenizer.request(one).get("language") for one in self.rules.trained)
+        if len(prompts) > 1:
+            log.info(
+                f"Each clip is prompted with its own language: {', '.join(map(str, prompts))}. "
+                "The trained model detects the language, unless it is given --language."
+            )
+        elif prompts and (own := self.tokenizer.asked.get("language")) not in prompts:
+            log.info(
+                f"The clips name the language {next(iter(prompts))}, and are prompted with it. "
+                f"Validation clips that name none get model.language={own}."
             )

@@ -7,6 +7,7 @@ from typing import Any
 
 from legato.errors import LegatoError, suggestion
 from legato.extras import need
+from legato.text.languages import code_of
 from legato.text.normalise import normalise
 from legato.text.tokenizers import Tokenizer
 
@@ -23,13 +24,27 @@ class WhisperText(Tokenizer):
         self.asked = _request(inner, generation, language, task)
         spoken = [f"<|{value}|>" for value in self.asked.values()]
         self._prompt = inner.convert_tokens_to_ids([*spoken, "<|notimestamps|>"])
+        # Whisper's own name for each language, by its code. One that knows only English is told none.
+        names = [token.strip("<|>") for token in generation.lang_to_id] if self.asked else ["en"]
+        self.languages = {code_of(name): name for name in names}
         self.written = inner.convert_ids_to_tokens(list(range(len(inner))))
         super().__init__(json.dumps([self._prompt, self.written]).encode(), lowercase=False)
 
-    def encode(self, text: str) -> list[int]:
+    def request(self, language: str | None) -> dict[str, str]:
+        """The arguments for `generate`. For a language that Whisper lacks they are those of its own."""
+        if not self.asked or language not in self.languages:
+            return self.asked
+        return {"language": self.languages[language], "task": self.asked["task"]}
+
+    def encode(self, text: str, language: str | None = None) -> list[int]:
         # A transcript that spells a special token stays text.
         tokens = self.inner.encode(self.normalise(text), add_special_tokens=False, split_special_tokens=True)
-        return [*self._prompt, *tokens, self._end]
+        return [*self._prompt_for(language), *tokens, self._end]
+
+    def _prompt_for(self, language: str | None) -> list[int]:
+        if (request := self.request(language)) == self.asked:
+            return list(self._prompt)
+        return [self.inner.convert_tokens_to_ids(f"<|{request['language']}|>"), *self._prompt[-2:]]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return normalise(self.inner.decode(tokens, skip_special_tokens=True))
@@ -56,7 +71,7 @@ def _request(inner: Any, generation: Any, language: str | None, task: str | None
     """The arguments for `generate`. Without a language it detects one, and the labels have none."""
     task = task or getattr(generation, "task", None) or "transcribe"
     if not getattr(generation, "is_multilingual", "<|translate|>" in inner.get_vocab()):
-        if language not in (None, "en") or task != "transcribe":
+        if code_of(language) not in (None, "en") or task != "transcribe":
             raise LegatoError("This Whisper only transcribes English. Take a checkpoint without `.en`.")
         return {}
     if not hasattr(generation, "lang_to_id"):
@@ -68,6 +83,8 @@ def _request(inner: Any, generation: Any, language: str | None, task: str | None
     language = (language or getattr(generation, "language", None) or "").strip("<|>").lower() or None
     names = need("transformers.models.whisper.tokenization_whisper", "pretrained").TO_LANGUAGE_CODE
     language = names.get(language, language)
+    if language is not None and language not in known:  # such as de-AT or deu
+        language = {code_of(name): name for name in known}.get(code_of(language), language)
     if language is not None and language not in known:
         raise LegatoError(
             f"Whisper has no model.language {language!r}. For a new language, take a related one's code. "

@@ -7,30 +7,35 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from legato.models.limits import LARGEST_FACTOR, LONGEST_FFT, WIDEST_WINDOW
 from legato.ops.autocast import full_precision
 from legato.ops.mel import mel_filters
 from legato.ops.padding import valid
 from legato.ops.stft import Stft, unmix
 from legato.settings import Settings
 
+LOUDEST = 1000  # decibels
+
 
 class AudioSettings(Settings):
     sample_rate: int = Field(22_050, ge=1000, le=384_000)
-    fft: int = Field(1024, ge=16, multiple_of=2, description="samples")
+    fft: int = Field(1024, ge=16, le=LONGEST_FFT, multiple_of=2, description="samples")
     window: int = Field(1024, ge=16, description="samples")
     hop: int = Field(256, ge=1, description="samples")
-    mels: int = Field(80, ge=1)
+    mels: int = Field(80, ge=1, le=WIDEST_WINDOW)
     lowest_hz: float = Field(0.0, ge=0)
     highest_hz: float | None = Field(8000.0, gt=0)
     preemphasis: float = Field(0.0, ge=0, lt=1)
-    reference_db: float = Field(20.0, description="the level that maps to the top of the range")
-    range_db: float = Field(100.0, gt=0)
-    peak: float = Field(4.0, gt=0, description="the range runs from minus this to this")
+    reference_db: float = Field(
+        20.0, ge=-LOUDEST, le=LOUDEST, description="the level that maps to the top of the range"
+    )
+    range_db: float = Field(100.0, gt=0, le=LOUDEST)
+    peak: float = Field(4.0, gt=0, le=LARGEST_FACTOR, description="the range runs from minus this to this")
     trim_db: float | None = Field(
         60.0, gt=0, description="cut the ends that are so far below the loudest frame"
     )
-    power: float = Field(1.5, gt=0, description="sharpens the magnitudes before Griffin-Lim")
-    iterations: int = Field(60, ge=1, description="of Griffin-Lim")
+    power: float = Field(1.5, gt=0, le=10, description="sharpens the magnitudes before Griffin-Lim")
+    iterations: int = Field(60, ge=1, le=10_000, description="of Griffin-Lim")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -20,7 +20,7 @@ FREE_AUDIO_KEYS = "trim_db", "power", "iterations"
 
 
 def start(settings: TacotronSettings, clips: Mix, init: Start | None) -> Tacotron:
-    points = derive_columns(clips, {"tokens": settings.text.column()})["tokens"].values
+    points = derive_columns(clips, {"tokens": settings.text.column(settings.rules)})["tokens"].values
     symbols = {END, *map(chr, np.unique(points).tolist())}
     speakers = {name or "" for store in clips.stores for name in store.column("speaker").unique().to_pylist()}
     if init is None:

@@ -41,7 +41,8 @@ class Tacotron(Synthesiser):
         super().__init__()
         self.settings, self.symbols, self.speakers = settings, list(symbols), list(speakers)
         self.sample_rate = self.output_rate = settings.sample_rate
-        self.language = settings.text.language if settings.text.expand else None
+        self.rules = settings.rules
+        self.expands = settings.text.expand
         self.longest_seconds, self.most_tokens = settings.limits.seconds, settings.limits.tokens
         self._several = len(speakers) > 1 and settings.speaker > 0
         self.spectrogram, self._linear = Spectrogram(settings.audio), settings.family == "tacotron"
@@ -54,9 +55,13 @@ class Tacotron(Synthesiser):
 
     def save_parts(self, folder: Path) -> None:
         write_json(folder / PARTS, {"symbols": self.symbols, "speakers": self.speakers})
+        self.rules.save(folder)
+
+    def knows(self, language: str) -> bool:
+        return self.settings.text.knows(language)
 
     def columns(self) -> Mapping[str, Column]:
-        columns, audio = {"tokens": self.settings.text.column()}, self.settings.audio
+        columns, audio = {"tokens": self.settings.text.column(self.rules)}, self.settings.audio
         if audio.trim_db is not None:
             rule = audio.trim_db, audio.window, audio.hop
             columns[SPAN] = Column(
@@ -188,11 +193,9 @@ class Tacotron(Synthesiser):
         return partial(self._say, self.speakers.index(speaker) if speaker is not None else 0)
 
     def _say(self, speaker: int, sentence: str) -> Speech:
-        (spelt,), device, audio = (
-            self.settings.text.spell([sentence]),
-            self.points.device,
-            self.settings.audio,
-        )
+        spelt = self.settings.text.spell(sentence, self.language)
+        device = self.points.device
+        audio = self.settings.audio
         unknown = sorted(set(spelt) - set(self.symbols))
         if any(map(str.isalnum, unknown)):
             note_once(f"Left out, since training never met them: {' '.join(map(repr, unknown))}")

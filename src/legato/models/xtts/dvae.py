@@ -1,6 +1,8 @@
 """The discrete autoencoder that turns each 1,024 samples into one code, and back into a spectrogram."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,13 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from legato.errors import LegatoError
-from legato.models.family import ShippedTask
+from legato.models.family import USUAL_SECONDS, ShippedTask
 from legato.models.xtts.mels import CODE, HOP, MELS, RATE, WINDOW, Mels
 from legato.models.xtts.settings import DvaeSettings
 from legato.ops.autocast import full_precision
 from legato.ops.convolution import over_time
 from legato.ops.padding import valid
-from legato.task import Batch, Exhibit, Loss, Picture, Sizes, Sound
+from legato.task import Batch, Exhibit, Loss, Picture, Score, Sizes, Sound
 
 LEVELS = 4  # on each axis of a new codebook
 SPREAD = 4.0  # of a log-mel: a new model's statistics
@@ -112,6 +114,14 @@ class Dvae(nn.Module):
         return functional.embedding(codes, self.codebook.embed.T)
 
 
+def _minutes(batch: Batch) -> Iterator[Batch]:
+    """A batch of one clip, in equal pieces of a minute or less."""
+    samples = int(batch.host_lengths[0])
+    for audio in batch.audio[:, :samples].tensor_split(math.ceil(samples / RATE / USUAL_SECONDS), 1):
+        length = torch.tensor(audio.shape[1:])
+        yield replace(batch, audio=audio, lengths=length.to(audio.device), host_lengths=length)
+
+
 class Codec(ShippedTask):
     """Training leaves the codebook as it is."""
 
@@ -146,7 +156,21 @@ class Codec(ShippedTask):
         distances = distances * valid(batch.lengths // CODE + 1, distances.shape[1])
         return Loss(mels=errors.sum(), commitment=self.settings.commitment * distances.sum())
 
+    def can_score(self, seconds: float, tokens: int) -> bool:
+        return True
+
+    def score(self, batch: Batch) -> Score:
+        """A long clip is scored a minute at a time."""
+        if len(batch) > 1 or self.fits_whole(batch.audio.shape[1] / RATE, 0):
+            return super().score(batch)
+        sums = {name: np.zeros(2) for name in self.counts(batch.sizes)}
+        for piece in _minutes(batch):
+            for name, pair in super().score(piece).measures.items():
+                sums[name] += pair
+        return Score({name: (float(total), float(count)) for name, (total, count) in sums.items()})
+
     def exhibits(self, batch: Batch) -> Sequence[Mapping[str, Exhibit]]:
+        batch = next(_minutes(batch)) if len(batch) == 1 else batch
         mels, rebuilt, _ = (part.cpu() for part in self._rebuild(batch))
         return [
             {"recording": Picture(mels[row, :frames], SHOWN), **self.shown(rebuilt[row, :frames])}

@@ -1,34 +1,47 @@
 """The recipe keys of XTTS and of its DVAE. The defaults are the sizes of XTTS v2."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
 from legato.errors import LegatoError
-from legato.models.synthesis import Start, SynthesisSettings
+from legato.models.limits import DEEPEST, LARGEST_FACTOR, WIDEST, WIDEST_WINDOW
+from legato.models.synthesis import Start, SynthesisSettings, VoiceTags
 from legato.models.xtts.mels import CODE, RATE
 from legato.settings import Settings
 from legato.store.mix import Mix
+from legato.text.languages import Language
+from legato.text.learning import MOST_PIECES
+from legato.text.rules import TextRules
 
 if TYPE_CHECKING:
     from legato.models.xtts.dvae import Codec
     from legato.models.xtts.task import Xtts
 
 TEXT_POSITIONS, AUDIO_POSITIONS = 404, 608
+LONGEST_SPAN = 120  # seconds to condition on
 
 
 class DvaeSettings(SynthesisSettings):
     family: Literal["dvae"] = "dvae"
-    width: int = Field(512, ge=1, description="after the first convolution; the blocks have twice that")
-    blocks: int = Field(3, ge=1, description="residual ones, on each side")
+    width: int = Field(
+        512, ge=1, le=WIDEST, description="after the first convolution; the blocks have twice that"
+    )
+    blocks: int = Field(3, ge=1, le=DEEPEST, description="residual ones, on each side")
     codes: int = Field(1024, ge=4, le=2**14, description="a power of 4, unless the DVAE comes from --init")
-    code_width: int = Field(512, ge=1)
-    commitment: float = Field(0.01, ge=0, description="the weight of the distance to the nearest code")
+    code_width: int = Field(512, ge=1, le=WIDEST)
+    commitment: float = Field(
+        0.01, ge=0, le=LARGEST_FACTOR, description="the weight of the distance to the nearest code"
+    )
 
     @property
     def sample_rate(self) -> int:
         return RATE
+
+    def fewest_parameters(self) -> int:
+        return 56 * self.blocks * self.width**2
 
     def start(self, clips: Mix, init: Start | None) -> "Codec":
         from legato.models.xtts.starting import start_codec
@@ -49,32 +62,37 @@ class LimitSettings(Settings):
 
 class ConditioningSettings(Settings):
     seconds: tuple[float, float] = Field((3.0, 6.0), description="each clip draws its span from this range")
-    blocks: int = Field(6, ge=0)
-    latents: int = Field(32, ge=1)
+    blocks: int = Field(6, ge=0, le=DEEPEST)
+    latents: int = Field(32, ge=1, le=WIDEST_WINDOW)
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
-        if not 0.1 <= self.seconds[0] <= self.seconds[1]:
-            raise ValueError("seconds must be the shortest span and the longest, from 0.1")
+        if not 0.1 <= self.seconds[0] <= self.seconds[1] <= LONGEST_SPAN:
+            raise ValueError(f"seconds must be the shortest span and the longest, from 0.1 to {LONGEST_SPAN}")
         return self
 
 
 class SamplingSettings(Settings):
-    temperature: float = Field(0.75, gt=0)
+    temperature: float = Field(0.75, gt=0, le=LARGEST_FACTOR)
     top_k: int = Field(50, ge=1, description="the most codes to draw from")
     top_p: float = Field(0.85, gt=0, le=1, description="the share of the odds that codes are drawn from")
-    repetition_penalty: float = Field(5.0, ge=1)
+    repetition_penalty: float = Field(5.0, ge=1, le=LARGEST_FACTOR)
 
 
 class XttsSettings(SynthesisSettings):
     family: Literal["xtts"] = "xtts"
-    language: str = Field("en", description="of the corpus")
-    pieces: int = Field(6681, ge=1, description="of the vocabulary that is learnt if --init brings none")
-    layers: int = Field(30, ge=1, description="of the GPT")
-    width: int = Field(1024, ge=8, multiple_of=8)
-    heads: int = Field(16, ge=1)
+    language: Language = Field("en", description="of clips that name none")
+    tags: VoiceTags = "drop"
+    pieces: int = Field(
+        6681, ge=1, le=MOST_PIECES, description="of the vocabulary that is learnt if --init brings none"
+    )
+    layers: int = Field(30, ge=1, le=DEEPEST, description="of the GPT")
+    width: int = Field(1024, ge=8, le=WIDEST, multiple_of=8)
+    heads: int = Field(16, ge=1, le=WIDEST_WINDOW)
     dropout: float = Field(0.1, ge=0, lt=1)
-    text_weight: float = Field(0.01, ge=0, description="of the loss on the text, against that on the codes")
+    text_weight: float = Field(
+        0.01, ge=0, le=LARGEST_FACTOR, description="of the loss on the text, against that on the codes"
+    )
     text_stop: bool = Field(False, description="train with the text's stop token, which speaking always has")
     checkpointing: bool = Field(
         False, description="recompute each layer in the backward pass, to save memory"
@@ -86,6 +104,13 @@ class XttsSettings(SynthesisSettings):
     @property
     def sample_rate(self) -> int:
         return RATE
+
+    @property
+    def rules(self) -> TextRules:
+        return replace(self._rules, tags=self.tags, language=self.language)
+
+    def fewest_parameters(self) -> int:
+        return (12 * self.layers + 4 * self.conditioning.blocks) * self.width**2
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:

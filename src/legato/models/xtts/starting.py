@@ -12,6 +12,8 @@ from legato.models.xtts.task import DVAE, VOCABULARY, VOCODER, Frozen, Xtts
 from legato.models.xtts.vocoder import Vocoder
 from legato.progress import log
 from legato.store.mix import Mix
+from legato.store.transcripts import labelled_texts
+from legato.text.cleaning import clean_transcript
 
 STAND_IN = DvaeSettings(width=8, blocks=1, code_width=8)  # a forecast needs only the number of codes
 
@@ -19,8 +21,7 @@ STAND_IN = DvaeSettings(width=8, blocks=1, code_width=8)  # a forecast needs onl
 def start(settings: XttsSettings, clips: Mix, init: Start | None) -> Xtts:
     if init is None or isinstance(init.settings, DvaeSettings):
         codec = Codec(STAND_IN) if init is None else _codec(read_weights(init.path / WEIGHTS), init.path)
-        spelling = Spelling.learn(clips.texts(), settings.language, settings.pieces)
-        return Xtts(settings, Frozen(spelling, codec, None))
+        return Xtts(settings, Frozen(_learn_spelling(settings, clips), codec, None))
     if isinstance(init.settings, XttsSettings):
         task, weights = reopen(settings, init.path), under("gpt.", read_weights(init.path / WEIGHTS))
     else:
@@ -31,6 +32,15 @@ def start(settings: XttsSettings, clips: Mix, init: Start | None) -> Xtts:
     load_exactly(task.gpt, weights, init.path)
     log.info(f"Starting from {init.path}")
     return task
+
+
+def _learn_spelling(settings: XttsSettings, clips: Mix) -> Spelling:
+    rules = settings.rules
+    texts = (
+        clean_transcript(rules, text, named or rules.default_language).text
+        for text, named in labelled_texts(clips)
+    )
+    return Spelling.learn(texts, settings.language, settings.pieces, filter(None, rules.trained))
 
 
 def start_codec(settings: DvaeSettings, init: Start | None) -> Codec:

@@ -1,5 +1,6 @@
 """XTTS as a task: its columns, loss and speech."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -33,6 +34,7 @@ from legato.text.tokenizers import OUTSIDE_VOCABULARY
 VOCABULARY, DVAE, VOCODER = "vocab.json", "dvae.safetensors", "vocoder.safetensors"
 STOPS = 4  # codes that close each clip
 IGNORED = -100
+LONGEST_CODED = 180.0  # seconds
 SHORTEST_VOICE = 0.33  # seconds
 SLOWEST, SPARE_SECONDS = 0.2, 2.0  # seconds per character, at which speaking is cut off
 
@@ -52,7 +54,9 @@ class Xtts(Synthesiser):
 
     def __init__(self, settings: XttsSettings, frozen: Frozen) -> None:
         super().__init__()
-        self.settings, self.frozen, self.language = settings, frozen, settings.language
+        self.settings = settings
+        self.frozen = frozen
+        self.rules = settings.rules
         self.output_rate = RATE if frozen.vocoder is None else OUTPUT_RATE
         self.longest_seconds, self.most_tokens = settings.limits.seconds, settings.limits.tokens
         self.gpt, self.mels = Gpt(settings, frozen.spelling.size, frozen.codec.settings.codes), Mels(2048)
@@ -64,9 +68,19 @@ class Xtts(Synthesiser):
         write_weights(folder / DVAE, self.frozen.codec)
         if self.frozen.vocoder is not None:
             write_weights(folder / VOCODER, self.frozen.vocoder)
+        self.rules.save(folder)
+
+    def knows(self, language: str) -> bool:
+        return self.frozen.spelling.knows(language)
+
+    def can_score(self, seconds: float, tokens: int) -> bool:
+        return seconds <= LONGEST_CODED and self.fits_whole(seconds, tokens)
 
     def columns(self) -> Mapping[str, Column]:
-        return {"tokens": self.frozen.spelling.column(), "codes": Column(self._codes, self._codec_hash)}
+        return {
+            "tokens": self.frozen.spelling.column(self.rules),
+            "codes": Column(self._codes, self._codec_hash),
+        }
 
     @cached_property
     def _codec_hash(self) -> str:
@@ -76,10 +90,18 @@ class Xtts(Synthesiser):
         return digest.hexdigest()
 
     def _codes(self, clips: Sequence[Any]) -> list[np.ndarray]:
+        """A clip that is far too long to train on or to score gets only its number of codes."""
+        audio = [clip.audio() for clip in clips if clip.seconds <= LONGEST_CODED]
         try:
-            return self.frozen.codec.to(self.mel_stats.device).codes([clip.audio() for clip in clips])
+            coded = iter(self.frozen.codec.to(self.mel_stats.device).codes(audio))
         finally:
             self.frozen.codec.cpu()
+        return [
+            next(coded)
+            if clip.seconds <= LONGEST_CODED
+            else np.zeros(math.ceil(clip.seconds * RATE / CODE), np.int16)
+            for clip in clips
+        ]
 
     def unusable(self, sizes: Sizes, values: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         lengths = sizes.columns["tokens"]
@@ -219,7 +241,7 @@ class Xtts(Synthesiser):
         embedding = None if vocoder is None else self._speaker(reference, device)
 
         def say(sentence: str) -> Speech:
-            (tokens,) = self.frozen.spelling.tokens([sentence])
+            (tokens,) = self.frozen.spelling.tokens([sentence], [self.language])
             unknown = tokens == self.frozen.spelling.unknown
             if letters := self.frozen.spelling.lacks(sentence):
                 note_once(f"Left out, since the vocabulary lacks them: {' '.join(map(repr, letters))}")
