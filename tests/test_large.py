@@ -52,12 +52,13 @@ def test_hundreds_of_ranks_all_get_work_that_fits(ranks, count):
 
 def test_a_store_beyond_memory_is_read_in_a_few_long_runs(store, monkeypatch):
     reads, real = [], shards.read_bytes
+    expected = [clip.audio() for clip in store]
     monkeypatch.setattr(shards, "CACHED_SHARE", 0)
     monkeypatch.setattr(shards, "read_bytes", lambda *wanted: reads.append(wanted) or real(*wanted))
     plan = legato.Plan(store.seconds, batch_seconds=4, extents=store.extents(15), window_seconds=30)
     for batch in legato.Feed(legato.Store(store.path), plan):
         for clip, audio, length in zip(batch.clips, batch.audio, batch.lengths, strict=True):
-            np.testing.assert_array_equal(audio[:length], store[clip].audio())
+            np.testing.assert_array_equal(audio[:length], expected[clip])
     assert 0 < len(reads) < 8
 
 

@@ -1,14 +1,15 @@
 """What the first release stored must open in every later one. Never write tests/data/version-1 again."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from synthetic import SMALL, last_weights, read_lines
-from toys import Gan
+from synthetic import SMALL, last_weights, read_lines, write_corpus, write_manifest
+from toys import Gan, TwoTerms
 
 import legato
 from legato.recipes.loading import load_recipe
@@ -117,3 +118,30 @@ def test_a_run_from_before_a_recipe_was_retuned_resumes_with_its_own_settings(st
     )
     with pytest.raises(legato.LegatoError, match=r"optimizer\.muon_every is 1 there and 2 here"):
         train("old", 12, optimizer={"muon_every": 2})
+
+
+@pytest.mark.parametrize(
+    "today", [{"text": "do"}, {"audio_filepath": "gone.wav"}], ids=["otherwise", "refused"]
+)
+def test_a_run_goes_on_with_its_store_when_its_corpus_is_read_differently(store, tmp_path, logged, today):
+    def train(out, steps):
+        settings = {"train.steps": steps, "batch.seconds": 8, "schedule": {"name": "constant", "warmup": 0}}
+        legato.train(TwoTerms(), [store, corpus], corpus, out=tmp_path / out, settings=settings)
+
+    corpus = write_corpus(tmp_path / "corpus", clips=8)
+    train("unbroken", 6)
+    train("old", 3)
+    write_manifest(corpus, [row | today for row in read_lines(corpus)])
+    os.utime(corpus, (0, 0))  # so it is the reading that seems to have changed, and not the file
+    with pytest.raises(legato.LegatoError):
+        train("old", 4)
+    header = json.loads((tmp_path / "old/run.json").read_text())
+    del header["reading"]
+    (tmp_path / "old/run.json").write_text(json.dumps(header))
+    for steps in 4, 6:
+        train("old", steps)
+    assert "is now read differently" in logged.text
+    torch.testing.assert_close(last_weights(tmp_path / "old"), last_weights(tmp_path / "unbroken"))
+    corpus.touch()
+    with pytest.raises(legato.LegatoError):
+        train("old", 7)
