@@ -1,5 +1,6 @@
 """Finds a table's separator and header, and the meaning of its columns when it has no header."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -44,6 +45,11 @@ class Table:
     def is_numeric(self, position: int) -> bool:
         cells = [cell for cell in self.column(position) if cell]
         return bool(cells) and sum(bool(NUMBER.fullmatch(cell)) for cell in cells) >= 0.8 * len(cells)
+
+    def holds_quantities(self, position: int) -> bool:
+        """Whether a column's numbers may be counts or times, which nobody writes as 007."""
+        padded = any(re.fullmatch(r"0\d+", cell) for cell in self.column(position))
+        return self.is_numeric(position) and not padded
 
 
 def sniff(path: Path, reading: Reading) -> Table | None:
@@ -129,11 +135,22 @@ def roles_of(table: Table, reading: Reading) -> dict[str, int]:
 def _infer(table: Table, free: Sequence[int]) -> dict[str, int]:
     """One column of words is the text, and one of numbers may stand beside it. Anything more is in doubt."""
     filled = [n for n in free if any(table.column(n))] or list(free[-1:])
-    numeric = [n for n in filled if table.is_numeric(n)]
-    words = [n for n in filled if n not in numeric] or numeric[-1:]
+    words = [n for n in filled if not table.is_numeric(n)]
+    if filled and not words:
+        raise only_numbers(table, filled[-1])
     if len(words) == 1 and len(filled) <= 2:
         return {"text": words[0]}
     raise LegatoError(
         f"{table.path} has no header that Legato knows, and more than one column could be the text. "
         "Add a header, or number the columns from 1, as in --column text=3 --column speaker=2."
+    )
+
+
+def only_numbers(table: Table, position: int) -> LegatoError:
+    """The error for a column of numbers where the text would be: they are more often lengths or labels."""
+    example = next(filter(None, table.column(position)))
+    return LegatoError(
+        f"{table.path}, line {table.first_line}: column {position + 1} holds numbers, such as "
+        f"{example[:20]!r}, and no header says that they are transcripts. If they are, give --column "
+        f"text={position + 1}. If not, name the column of the text, or give the file that has it."
     )

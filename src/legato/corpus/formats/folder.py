@@ -1,16 +1,21 @@
 """A folder of audio with a `.txt` or `.lab` beside each file, or with none at all, as for noises."""
 
+import os
 import re
 from pathlib import Path
 
 from legato.corpus.lines import whole_text
-from legato.corpus.paths import PROSE, files_under, is_audio_name, stem
+from legato.corpus.paths import PROSE, USUAL_FOLDERS, files_under, is_audio_name, stem
 from legato.corpus.rows import Recording, Rejected, Row, Rows
 from legato.corpus.source import Reading
 from legato.errors import LegatoError
+from legato.progress import note_once
 
 NAME = "folder"
 ENDINGS = ".normalized.txt", ".txt", ".lab", ".original.txt"  # the best first
+NO_TEXT = re.compile(r".*\.(png|jpe?g|pdf|md|html|py|sh|npy|pt|zip|db|ini)|copying|citation.*", re.IGNORECASE)
+TIMED = ".stm", ".textgrid", ".srt", ".vtt"
+NAMED = 5  # files in a message
 
 
 def matches(path: Path, reading: Reading) -> bool:
@@ -21,9 +26,21 @@ def has_transcripts(path: Path) -> bool:
     return any(text for _, names in files_under(path) for _, text in _pairs(names))
 
 
+def other_files(path: Path) -> list[Path]:
+    """Every file below `path` that is not audio."""
+    return [folder / name for folder, names in files_under(path) for name in names if not is_audio_name(name)]
+
+
 def read(path: Path, reading: Reading) -> Rows:
     transcribed = has_transcripts(path)
+    if not transcribed:
+        _name_unread(path)
     for folder, names in files_under(path):
+        if transcribed and any(name.lower().endswith(TIMED) for name in names):
+            note_once(
+                f"The texts of {path} come from its .txt or .lab files. To cut the audio by its STM, "
+                "TextGrid or subtitle files instead, give --format stm, textgrid or subtitles."
+            )
         if transcribed:
             yield from (
                 Rejected(folder / name, 1, "audio file not found", f"beside {name}")
@@ -39,6 +56,24 @@ def read(path: Path, reading: Reading) -> Rows:
                 yield Row(folder / (text or name), 1, stem(name), Recording(audio), words)
             except LegatoError as error:
                 yield Rejected(folder / (text or name), 1, "transcript cannot be read", str(error))
+
+
+def _name_unread(path: Path) -> None:
+    """Warns of files that may hold the transcripts. It is no error, since noises come with such files too."""
+    files = other_files(path)
+    if path.name.lower().startswith(USUAL_FOLDERS):  # the list of a corpus lies above its wavs/
+        files += [path.parent / name for name in next(files_under(path.parent), (path, []))[1]]
+    unread = [
+        os.path.relpath(file, path)
+        for file in files
+        if not (PROSE.match(file.name) or NO_TEXT.fullmatch(file.name) or is_audio_name(file.name))
+    ]
+    if unread:
+        more = f" and {len(unread) - NAMED:,} more" if len(unread) > NAMED else ""
+        note_once(
+            f"The audio in {path} gets empty texts: none has a .txt or .lab beside it, and these files are "
+            f"not read: {', '.join(unread[:NAMED])}{more}. If one lists the transcripts, give that file."
+        )
 
 
 def _words(content: str) -> str:

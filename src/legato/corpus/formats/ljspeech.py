@@ -8,13 +8,17 @@ from rapidfuzz.fuzz import ratio
 from legato.corpus.cells import Quoting
 from legato.corpus.paths import is_audio_name
 from legato.corpus.rows import Rows
-from legato.corpus.sniff import Table, roles_of, sniff, table_of
+from legato.corpus.sniff import Table, only_numbers, roles_of, sniff, table_of
 from legato.corpus.source import Reading
 from legato.corpus.tables import read_table
+from legato.errors import LegatoError
 from legato.progress import note_once
 
 NAME = "ljspeech"
 ALIKE = 60  # per cent; raw and normalised texts differ only where there are numbers and abbreviations
+NORMALISED = {"audio": 0, "raw": 1, "text": 2}
+
+Cells = tuple[str, ...]
 
 
 def matches(path: Path, reading: Reading) -> bool:
@@ -26,12 +30,21 @@ def matches(path: Path, reading: Reading) -> bool:
 def read(path: Path, reading: Reading) -> Rows:
     table = table_of(path, reading)
     quoting = Quoting.LITERAL if table.separator in "|\t" else Quoting.CSV
-    usual = table.audio == 0 and table.header is None and not reading.corpus.columns
+    return read_table(table, _roles(table, reading), reading, quoting, "wavs", amend=_raw_if_not_normalised)
+
+
+def _roles(table: Table, reading: Reading) -> dict[str, int]:
+    if table.audio != 0 or table.header is not None or reading.corpus.columns:
+        return roles_of(table, reading)
     pairs = [(row[1], row[2]) for row in table.sample if len(row) > 2 and row[2]]
-    # In a file of two columns, a third is a normalised text only if it looks like one.
-    three = pairs and (_alike(pairs) if table.width == 2 else table.width == 3 or not any(table.column(3)))
-    roles = _three_columns(table, pairs) if usual and three else roles_of(table, reading)
-    return read_table(table, roles, reading, quoting, "wavs", amend=_raw_if_not_normalised)
+    if pairs and table.width == 2 and _alike(pairs):  # only some rows have a normalised text
+        return NORMALISED
+    if pairs and table.width > 2 and (table.width == 3 or not any(table.column(3))):
+        return _three_columns(table, pairs)
+    is_original = table.path.name == "metadata.csv" and not any(map(is_audio_name, table.column(0)))
+    if is_original and table.separator == "|" and table.width == 2:  # here even numbers are the text
+        return {"audio": 0, "text": 1}
+    return roles_of(table, reading)
 
 
 def _alike(pairs: list[tuple[str, str]]) -> bool:
@@ -41,23 +54,39 @@ def _alike(pairs: list[tuple[str, str]]) -> bool:
 def _three_columns(table: Table, pairs: list[tuple[str, str]]) -> dict[str, int]:
     """After the name come raw and normalised text, a speaker and text (Piper), or text and a speaker."""
     second, third = zip(*pairs, strict=True)
-    if not _alike(pairs) and (len(pairs) == len(table.sample) or len(set(second)) < len(second)):
-        # Piper's order is the documented one, so the other needs a second column that reads like text.
-        wordy = any(" " in cell or not cell.isascii() for cell in second)
-        if wordy and _shorter(third, second) and len(set(third)) <= len(set(second)):
-            note_once(f"{table.path} is read as id|text|speaker. If that is wrong, give --column text=3.")
-            return {"audio": 0, "text": 1, "speaker": 2}
-        numerals = all(len(cell) > 1 and cell.isdecimal() for cell in second) and len(set(second)) == len(
-            second
+    if _alike(pairs) and (second == third or not table.holds_quantities(2)):
+        return NORMALISED
+    has_gaps = len(pairs) < len(table.sample) and len(set(second)) == len(second)
+    if not has_gaps and _names_speakers_last(second, third):
+        note_once(f"{table.path} is read as id|text|speaker. If that is wrong, give --column text=3.")
+        return {"audio": 0, "text": 1, "speaker": 2}
+    if table.is_numeric(2):
+        raise only_numbers(table, 2)
+    if has_gaps:
+        return NORMALISED
+    if _names_speakers_first(second, third):
+        note_once(f"{table.path} is read as id|speaker|text. If that is wrong, give --column text=2.")
+        return {"audio": 0, "speaker": 1, "text": 2}
+    if len(set(third)) <= len(set(second)) / 2:  # a normalised text varies as much as its raw one
+        raise LegatoError(
+            f"{table.path} has no header, and column 2 or column 3 could be the text. "
+            "Name it, as in --column text=2 --column speaker=3."
         )
-        if len(set(second)) < len(set(third)) or (not numerals and not any(" " in cell for cell in second)):
-            note_once(f"{table.path} is read as id|speaker|text. If that is wrong, give --column text=2.")
-            return {"audio": 0, "speaker": 1, "text": 2}
-    return {"audio": 0, "raw": 1, "text": 2}
+    note_once(f"{table.path} is read as id|raw text|text. If that is wrong, give --column text=2.")
+    return NORMALISED
 
 
-def _shorter(cells: tuple[str, ...], others: tuple[str, ...]) -> bool:
-    return sum(map(len, cells)) < sum(map(len, others)) and all(len(cell.split()) <= 3 for cell in cells)
+def _names_speakers_last(second: Cells, third: Cells) -> bool:
+    """Piper's order is the documented one, so the other needs a second column that reads like text."""
+    wordy = any(" " in cell or not cell.isascii() for cell in second)
+    shorter = sum(map(len, third)) < sum(map(len, second)) and all(len(cell.split()) <= 3 for cell in third)
+    return wordy and shorter and len(set(third)) <= len(set(second))
+
+
+def _names_speakers_first(second: Cells, third: Cells) -> bool:
+    """Names repeat, or are single words. Numbers that all differ are raw texts."""
+    numerals = all(len(cell) > 1 and cell.isdecimal() for cell in second) and len(set(second)) == len(second)
+    return len(set(second)) < len(set(third)) or not (numerals or any(" " in cell for cell in second))
 
 
 def _raw_if_not_normalised(fields: dict[str, str]) -> None:

@@ -1,7 +1,8 @@
 """Hugging Face Parquet: the audio column holds encoded files, paths, or samples with their rate."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from legato.errors import LegatoError
 NAME = "parquet"
 BATCH = 32  # rows in memory at a time
 
+Records = Callable[[list[str]], Iterator[dict[str, Any]]]
+
 
 def matches(path: Path, reading: Reading) -> bool:
     return first_bytes(path, 4) == b"PAR1"
@@ -30,12 +33,19 @@ def column_names(path: Path) -> list[str]:
 
 
 def read(path: Path, reading: Reading) -> Rows:
-    file, locate = _open(path), Locator(path, reading, above=1)
-    columns = _columns(file.schema_arrow, path, reading)
-    others = [field.name for field in file.schema_arrow if _is_plain(field.type)]
-    for line, record in enumerate(_records(file, path, [*columns.values(), *others]), 1):
+    file = _open(path)
+    locate = Locator(path, reading, above=1)
+    yield from read_columns(path, file.schema_arrow, partial(_records, file, path), locate, reading)
+
+
+def read_columns(path: Path, schema: Any, records: Records, locate: Locator, reading: Reading) -> Rows:
+    """The rows of any file with an Arrow schema. `records` reads the columns that it is asked for."""
+    columns = _columns(schema, path, reading)
+    others = [field.name for field in schema if _is_plain(field.type)]
+    for line, record in enumerate(records(list(dict.fromkeys([*columns.values(), *others]))), 1):
         fields = {role: record[name] for role, name in columns.items()}
         fields["extra"] = extra_of(record, consumed(columns))
+        fields["columns"] = columns
         try:
             if in_split(fields, reading):
                 audio = _recording(fields["audio"], path, line, locate)
@@ -55,7 +65,7 @@ def _open(path: Path) -> Any:
     try:
         file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
     except (pa.ArrowException, OSError) as error:
-        raise _damaged(path, error) from error
+        raise damaged(path, error) from error
     sizes = [file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)]
     allowed = max(limits.EXPANSION_FLOOR, limits.EXPANSION * path.stat().st_size)
     if sum(sizes) > allowed or max(sizes, default=0) > limits.ROW_GROUP:
@@ -66,7 +76,7 @@ def _open(path: Path) -> Any:
     return file
 
 
-def _damaged(path: Path, error: Exception) -> LegatoError:
+def damaged(path: Path, error: Exception) -> LegatoError:
     return LegatoError(f"{path} is damaged or cut short ({' '.join(str(error).split())}). Copy it again.")
 
 
@@ -88,10 +98,10 @@ def _columns(schema: Any, path: Path, reading: Reading) -> dict[str, str]:
 
 def _records(file: Any, path: Path, names: list[str]) -> Iterator[dict[str, Any]]:
     try:
-        for batch in file.iter_batches(BATCH, columns=list(dict.fromkeys(names)), use_threads=False):
+        for batch in file.iter_batches(BATCH, columns=names, use_threads=False):
             yield from batch.to_pylist()
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise _damaged(path, error) from error
+        raise damaged(path, error) from error
 
 
 def _recording(value: Any, path: Path, line: int, locate: Locator) -> Recording:

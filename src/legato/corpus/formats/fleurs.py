@@ -1,0 +1,78 @@
+"""FLEURS: `SPLIT.tsv` with seven columns and no header, and the audio in `audio/SPLIT` or its archive."""
+
+import re
+import tarfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from legato.corpus import limits
+from legato.corpus.archives import damaged, members
+from legato.corpus.compression import open_bytes
+from legato.corpus.lists import cells_of, extra, misshapen, mostly, read_lines
+from legato.corpus.paths import Locator, is_audio_name, stem
+from legato.corpus.rows import Recording, Rejected, Row, Rows
+from legato.corpus.source import Reading
+
+NAME = "fleurs"
+RATE = 16_000
+LOCALE = re.compile(r"([a-z]{2,3})_(?:han[st]_)?(?:[a-z]{2}|\d{3})")  # the folder's name, such as en_us
+USUAL_CODES = {"cmn": "zh", "fil": "tl", "nb": "no"}
+
+
+def matches(path: Path, reading: Reading) -> bool:
+    return mostly(path, reading, _fits)
+
+
+def _fits(line: str) -> bool:
+    cells = cells_of(line, "\t", 7)
+    return len(cells) == 7 and cells[0].isdecimal() and is_audio_name(cells[1]) and cells[5].isdecimal()
+
+
+def read(path: Path, reading: Reading) -> Rows:
+    folder = path.parent / "audio" / path.stem
+    archive = folder.with_name(f"{path.stem}.tar.gz")
+    rows = read_lines(path, reading, _parser(path, Locator(path, reading, f"audio/{path.stem}")))
+    if archive.is_file() and not folder.is_dir() and reading.corpus.audio_root is None:
+        return _from_archive(rows, archive, reading)
+    return rows
+
+
+def _parser(path: Path, locate: Locator) -> Callable[[int, str], Row]:
+    locale = LOCALE.fullmatch(path.parent.name)
+    language = USUAL_CODES.get(locale[1], locale[1]) if locale else None
+
+    def parse(number: int, line: str) -> Row:
+        if not _fits(line):
+            raise misshapen(line, "a sentence's number, a file, three texts, a count of samples and a gender")
+        sentence, written, raw, text, _, samples, gender = cells_of(line, "\t", 7)
+        audio = Recording(locate.find(written) or locate.find(f"{path.stem}/{written}") or locate(written))
+        others = extra(language=language, raw_transcription=raw, gender=gender, sentence_id=sentence)
+        return Row(
+            path, number, stem(written), audio, text or raw, stated=float(samples) / RATE, extra=others
+        )
+
+    return parse
+
+
+def _from_archive(rows: Rows, archive: Path, reading: Reading) -> Rows:
+    """In the archive's order, since a compressed one cannot seek. A split has a few thousand rows."""
+    waiting: dict[str, list[Row]] = {}
+    for row in rows:
+        if isinstance(row, Rejected):
+            yield row
+        else:
+            waiting.setdefault(row.id, []).append(row)
+    with open_bytes(archive) as stream:
+        for member, file in members(stream, archive):
+            name = stem(member.name)
+            if name not in waiting or member.size > limits.EMBEDDED:
+                continue
+            try:
+                content = b"" if reading.skim else file.read()
+            except tarfile.TarError as error:
+                raise damaged(archive, error) from error
+            audio = Recording(archive, member.name, size=member.size, content=content)
+            yield from (replace(row, audio=audio) for row in waiting.pop(name))
+    for name, lost in waiting.items():
+        yield from (row.rejected("audio file not found", f"{name} in {archive}") for row in lost)
