@@ -161,3 +161,116 @@ def test_a_config_of_mozilla_tts_keeps_its_audio_and_stages(cli, tmp_path):
     unsupported = [note["setting"] for note in result["settings"] if note["state"] == "unsupported"]
     assert unsupported == ["audio.symmetric_norm", "use_forward_attn"]
     assert "--train /data/LJSpeech/train.csv --valid /data/LJSpeech/val.csv" in result["commands"][0]
+
+
+@pytest.mark.parametrize(
+    ("setup", "value", "width"),
+    [
+        ("WIDTH=${1:-24}", '"${WIDTH}"', 24),
+        ("export A=12; WIDTH=$A", "$WIDTH", 12),
+        (': "${WIDTH:=32}"', "$WIDTH", 32),
+        ("", "${WIDTH:-48}", 48),
+        ("", "$WIDTH", None),
+        ("if true; then WIDTH=8; else WIDTH=16; fi", "$WIDTH", None),
+        ("", "$(cat widths | head -n 1)", None),
+        ("", "${WIDTH#x}", None),
+        ("", "wide", None),
+        ("", "-3", None),
+        ("", "", None),
+    ],
+)
+def test_a_flag_takes_its_variables_default_or_is_listed_while_the_rest_converts(
+    convert, setup, value, width
+):
+    recipe, states, _ = convert("train.sh", f"{setup}\npython DeepSpeech.py --n_hidden {value} --epochs 5")
+    assert states == {"n_hidden": "translated" if width else "unsupported", "epochs": "translated"}
+    assert load_recipe(recipe).model.width == (width or load_recipe("deepspeech").model.width)
+    assert load_recipe(recipe).train.epochs == 5
+
+
+@pytest.mark.parametrize(
+    ("text", "unread"),
+    [
+        (
+            "--train_files=a.csv\n--beta1=7\n--beta2=0.9\n--dropout_rate=9\n--epochs=5",
+            ["beta1", "dropout_rate"],
+        ),
+        ("stt --flagfile lost.txt --train_files a.csv --epochs 5", ["flagfile"]),
+        ("--arch=lost.arch\n--criterion=ctc\n--lr=$LR\n--iter=5", ["arch", "lr"]),
+        (
+            "model_config:\n  dmodel: !env WIDTH\n  head_size: 36\n  num_heads: 4\n  dropout: @x: y\n"
+            "learning_config:\n  running_config:\n    num_epochs: 5",
+            ["model_config.dmodel", "model_config.dropout"],
+        ),
+        (
+            "model_config: {dmodel: 50, num_heads: 5, dropout: 3}\n"
+            "learning_config: {running_config: {num_epochs: 5}}",
+            ["model_config.dropout"],
+        ),
+        (
+            '{"model": "tacotron2", "audio": {"frame_length_ms": 50,'
+            '"trim_db": "x", "do_trim_silence": true},\n'
+            '"lr": 1e-4 * 2,\n"gradual_training": [3], "epochs": 5,\n}',
+            ["audio.frame_length_ms", "audio.trim_db", "lr", "gradual_training"],
+        ),
+    ],
+)
+def test_no_converter_stops_at_a_setting_that_it_cannot_read(convert, text, unread):
+    recipe, states, _ = convert("old", text)
+    assert [name for name, state in states.items() if state == "unsupported"] == unread
+    assert load_recipe(recipe).train.epochs == 5
+
+
+TEMPLATE = """{% import "tokens.yml.j2" as tokens with context %}
+{{tokens}}
+{% set blocks = 3 %}{# a small one #}
+model_config:
+  class_name: tensorflow_asr.models.KIND.conformer>Conformer
+  config:
+    speech_config:
+      stride_ms: 20
+    encoder_dmodel: {{ width | default(64) }}
+    encoder_num_blocks: {{blocks}}
+    encoder_num_heads: {{heads}}
+{% if large %}
+    encoder_kernel_size: 64
+{% endif %}
+data_config:
+  train_dataset_config:
+    data_paths:
+      - {{datadir}}/train.tsv
+learning_config:
+  optimizer_config:
+    config:
+      learning_rate:
+        config: {dmodel: 64, warmup_steps: 100, scale: 2.0}
+  batch_size: 2
+  ga_steps: 8
+"""
+
+
+@pytest.mark.parametrize("kind", ["transducer", "ctc"])
+def test_a_template_of_todays_tensorflowasr_converts_unrendered(convert, kind):
+    path, states, (train,) = convert("small.yml.j2", TEMPLATE.replace("KIND", kind))
+    recipe = load_recipe(path)
+    encoder = recipe.model.encoder
+    assert recipe.model.family == f"conformer-{kind}"
+    assert (encoder.width, encoder.blocks, recipe.model.features.step_ms) == (64, 3, 20)
+    assert (recipe.batch.clips, recipe.optimizer.rate) == (16, 2 / 80)
+    assert encoder.kernel != 64
+    unsupported = [name for name, state in states.items() if state == "unsupported"]
+    assert unsupported == ["model_config.config.encoder_num_heads", "template"]
+    assert '--train "${datadir}"/train.tsv' in train
+
+
+def test_settings_and_an_alphabet_need_not_be_utf_8(convert, tmp_path):
+    (tmp_path / "alphabet.txt").write_text(" \na\nÉ\n", "utf-16")
+    (tmp_path / "train.sh").write_text("stt --n_hidden 8 --alphabet_config_path alphabet.txt", "utf-16")
+    model = load_recipe(convert(tmp_path / "train.sh")[0]).model
+    assert (model.width, model.text.lowercase) == (8, False)
+
+
+def test_every_validation_list_is_passed_on(convert):
+    assert (
+        "--valid a.csv --valid b.csv" in convert("train.sh", "stt --n_hidden 8 --dev_files a.csv,b.csv")[2][0]
+    )

@@ -1,6 +1,5 @@
 """Tells which trainer a file is for, and writes its recipe and its commands."""
 
-import json
 import re
 import shlex
 from pathlib import Path
@@ -8,35 +7,56 @@ from typing import Any
 
 import yaml
 
+from legato.encoding import decode
 from legato.errors import LegatoError
 from legato.files import atomic
 from legato.recipes.converting import coqui_stt, coqui_tts, tensorflowasr, wav2letter
+from legato.recipes.converting.configs import read_json, read_yaml, without_template
 from legato.recipes.converting.flags import read_flags
-from legato.recipes.converting.rules import Conversion
-from legato.recipes.files import flatten, nest, parse
-from legato.recipes.loading import load_recipe
+from legato.recipes.converting.rules import UNSUPPORTED, Conversion, Note
+from legato.recipes.files import flatten, nest
 
 LARGEST = 2**20  # bytes
 HEADING = "# Converted from the settings of "
 TRAINING = "--train", "--valid", "--init", "--out"
+WAV2LETTER_FLAGS = {"arch", "criterion", "tokens", "batchsize"}
+COQUI_STT_FLAGS = {"train_files", "n_hidden", "alphabet_config_path", "train_batch_size"}
 
 
 def read(source: Path) -> Conversion:
     text = _text(source)
     if re.search(r"^(speech|model)_config:", text, re.M):
-        return tensorflowasr.convert(source, dict(flatten(parse(source))))
-    flags = _json(source, text) if text.lstrip().startswith("{") else read_flags(source, text)
+        plain, left_out = without_template(text)
+        conversion = tensorflowasr.convert(source, dict(flatten(read_yaml(source, plain))))
+        why = "a template's statements are not run, so what it would add is left out"
+        conversion.notes += [Note("template", statement, UNSUPPORTED, why) for statement in left_out]
+        return conversion
+    flags = read_json(source, text) if text.lstrip().startswith("{") else read_flags(source, text)
     if "model" in flags and "audio" in flags:
         return coqui_tts.convert(source, dict(flatten(flags)))
+    lost = []
     for name in "flagsfile", "flagfile":  # the command line overrides them
-        if isinstance(named := flags.get(name), str):
-            if (path := Conversion("", source, {}, {}, shell=True).find(named)) is None:
-                raise LegatoError(f"{source} names {named}, which is not there. Put it beside that file.")
-            flags = read_flags(path, _text(path)) | flags
+        named = flags.get(name)
+        if named and isinstance(named, str):
+            path = Conversion("", source, {}, {}, shell=True).find(named)
+            if path is None:
+                lost.append(
+                    Note(name, flags.pop(name), UNSUPPORTED, "it is not here, so its flags are left out")
+                )
+            else:
+                flags = read_flags(path, _text(path)) | flags
     flags.pop("flagfile", None)
-    if {"arch", "criterion", "tokens", "batchsize"} & flags.keys():
+    if lost and "arch" not in flags and not COQUI_STT_FLAGS & flags.keys():
+        raise LegatoError(f"{source} names {lost[0].value}, which is not there. Put it beside that file.")
+    conversion = _convert_flags(source, flags)
+    conversion.notes += lost
+    return conversion
+
+
+def _convert_flags(source: Path, flags: dict[str, Any]) -> Conversion:
+    if WAV2LETTER_FLAGS & flags.keys():
         return wav2letter.convert(source, flags)
-    if {"train_files", "n_hidden", "alphabet_config_path", "train_batch_size"} & flags.keys():
+    if COQUI_STT_FLAGS & flags.keys():
         return coqui_stt.convert(source, flags)
     raise LegatoError(
         f"{source} is not a command or flags file of Coqui STT or wav2letter, "
@@ -45,25 +65,17 @@ def read(source: Path) -> Conversion:
 
 
 def _text(path: Path) -> str:
+    if path.is_file() and path.stat().st_size > LARGEST:
+        raise LegatoError(f"{path} is larger than {LARGEST >> 20} MiB, the limit for a file of settings.")
     try:
         with path.open("rb") as file:
-            return file.read(LARGEST).decode("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise LegatoError(f"Cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8')}.") from error
-
-
-def _json(path: Path, text: str) -> dict[str, Any]:
-    """Mozilla TTS's files have comments."""
-    try:
-        return dict(json.loads(re.sub(r'("(?:[^"\\]|\\.)*")|//.*', lambda found: found[1] or "", text)))
-    except ValueError as error:
-        raise LegatoError(f"{path} is not valid JSON: {error}.") from error
+            return decode(file.read(LARGEST), path)
+    except OSError as error:
+        raise LegatoError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def write(conversion: Conversion, out: Path) -> None:
     """A file that is already there may have been edited since, so only an equal one is replaced."""
-    keys = dict(conversion.keys)
-    load_recipe(keys.pop("extends"), keys, where=f"what {conversion.source} comes to")
     body = yaml.safe_dump(nest(conversion.keys), sort_keys=False, allow_unicode=True)
     content = f"{HEADING}{conversion.trainer}\n{body}".encode()
     if out.exists() and not (out.is_file() and out.read_bytes() == content):

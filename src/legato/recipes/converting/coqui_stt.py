@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from legato.recipes.converting import rules
+from legato.recipes.converting.applying import apply
 from legato.recipes.converting.rules import (
     Conversion,
     Rule,
@@ -97,4 +98,4 @@ RULES: dict[str, Rule] = {
 
 
 def convert(source: Path, flags: dict[str, Any]) -> Conversion:
-    return Conversion("Coqui STT", source, flags, dict(DEFAULTS), shell=True).apply(RULES)
+    return apply(Conversion("Coqui STT", source, flags, dict(DEFAULTS), shell=True), RULES)

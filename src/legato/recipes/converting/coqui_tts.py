@@ -6,6 +6,7 @@ from typing import Any
 
 from legato.errors import LegatoError
 from legato.recipes.converting import rules
+from legato.recipes.converting.applying import apply
 from legato.recipes.converting.rules import (
     Conversion,
     Rule,
@@ -49,7 +50,7 @@ def _datasets(conversion: Conversion, value: Any) -> tuple[str, str]:
     if held_out := [
         str(Path(one["path"]) / one["meta_file_val"]) for one in entries if one.get("meta_file_val")
     ]:
-        conversion.options["--valid"] = held_out[:1]
+        conversion.options["--valid"] = held_out
     if conversion.keys["extends"] == "xtts" and entries and entries[0].get("language"):
         conversion.keys["model.language"] = entries[0]["language"]
     return option("--train", _corpora)(conversion, value)
@@ -263,12 +264,12 @@ def convert(source: Path, settings: dict[str, Any]) -> Conversion:
     trainer = "Coqui TTS" if "optimizer" in settings or family == "xtts" else "Mozilla TTS"
     if family == "xtts":
         conversion = Conversion(trainer, source, settings, {"extends": family}, {"--init": ["XTTS_FOLDER"]})
-        return conversion.apply(COMMON | XTTS_RULES)
+        return apply(conversion, COMMON | XTTS_RULES)
     if family not in ("tacotron", "tacotron2"):
         raise LegatoError(
             f"{source} describes {settings.get('model')}, and only the Tacotrons and XTTS become recipes. "
             "`legato.CoquiTask` trains other models of Coqui's as they are."
         )
-    return Conversion(trainer, source, settings, {"extends": family} | TACOTRON).apply(
-        COMMON | TACOTRON_RULES
+    return apply(
+        Conversion(trainer, source, settings, {"extends": family} | TACOTRON), COMMON | TACOTRON_RULES
     )

@@ -6,9 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from legato.errors import LegatoError
+from legato.recipes.converting.variables import Variables, resolved, variables_of
 
 END = re.compile(r"[|&;<]|\d?>")  # of a command: a pipe, a redirection, or the next command
 PASSED_ON = "$@", "$*", "${@}"
+SUBSTITUTION = re.compile(r"\$\((?:[^()]|\([^()]*\))*\)|\$\{[^{}]*\}|`[^`]*`")
+# A substitution is one word, whatever it holds. Private characters stand in while the line is split.
+HIDDEN = str.maketrans(" \t#", "\ue000\ue001\ue002")
+SHOWN = {hidden: shown for shown, hidden in HIDDEN.items()}
 
 
 def read_flags(path: Path, text: str) -> dict[str, Any]:
@@ -20,14 +25,22 @@ def read_flags(path: Path, text: str) -> dict[str, Any]:
     for line in lines:
         if line.startswith("--"):  # a flags file quotes nothing
             words += [line] if re.fullmatch(r"--\w+=((?! --| #).)*", line) else _split(path, line)
-    return _named(words)
+    variables = variables_of(lines)
+    return _named([_filled(word, variables) for word in words])
+
+
+def _filled(word: str, variables: Variables) -> str:
+    name, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+    return name + equals + resolved(value, variables)
 
 
 def _split(path: Path, line: str) -> list[str]:
+    protected = SUBSTITUTION.sub(lambda found: found[0].translate(HIDDEN), line)
     try:
-        words = [word for word in shlex.split(line, comments=True) if word not in PASSED_ON]
+        words = [word.translate(SHOWN) for word in shlex.split(protected, comments=True)]
     except ValueError as error:
         raise LegatoError(f"{path} has a quote that is never closed: {line[:80]}") from error
+    words = [word for word in words if word not in PASSED_ON]
     start = next((n for n, word in enumerate(words) if word.startswith("--")), len(words))
     end = next((n for n, word in enumerate(words) if n > start and END.match(word)), len(words))
     return [re.sub(r"^-(?=[a-z]\w)", "--", word) for word in words[start:end]]  # one dash does as well

@@ -2,13 +2,12 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from legato.errors import LegatoError
+from legato.encoding import read_text
 from legato.recipes.files import Keys
 
 STATES = TRANSLATED, NEEDLESS, UNSUPPORTED = "translated", "no longer needed", "unsupported"
@@ -32,16 +31,6 @@ class Conversion:
     notes: list[Note] = field(default_factory=list)
     shell: bool = False  # its paths may hold variables
 
-    def apply(self, rules: Mapping[str, "Rule"]) -> "Conversion":
-        """A setting takes the first rule whose pattern matches it."""
-        for name, value in self.settings.items():
-            rule = next((rule for pattern, rule in rules.items() if re.fullmatch(pattern, name)), _unknown)
-            try:
-                self.notes.append(Note(name, value, *rule(self, value)))
-            except (ValueError, TypeError, ArithmeticError) as error:
-                raise LegatoError(f"{self.source}: {name} cannot be {value!r}.") from error
-        return self
-
     def set(self, keys: Keys, remark: str = "") -> tuple[str, str]:
         self.keys |= keys
         shown = (
@@ -59,7 +48,7 @@ class Conversion:
 Rule = Callable[[Conversion, Any], tuple[str, str]]
 
 
-def _unknown(_: Conversion, value: Any) -> tuple[str, str]:
+def unknown(_: Conversion, value: Any) -> tuple[str, str]:
     return (NEEDLESS, "it is off") if value in OFF else (UNSUPPORTED, "Legato does not know this setting")
 
 
@@ -75,6 +64,8 @@ def number(value: Any) -> float:
 
 
 def paths(value: Any) -> list[str]:
+    if value is True:  # a flag whose value was left out
+        raise TypeError
     return [str(path) for path in (value if isinstance(value, list) else str(value or "").split(",")) if path]
 
 
@@ -99,9 +90,7 @@ def option(
     def rule(conversion: Conversion, value: Any) -> tuple[str, str]:
         if not (values := convert(conversion, value)):
             return NEEDLESS, "it is empty"
-        conversion.options[name] = values[:1] if name == "--valid" else values
-        if name == "--valid" and len(values) > 1:
-            return UNSUPPORTED, "--valid takes one corpus, and gets the first; `legato pack` joins several"
+        conversion.options[name] = values
         return TRANSLATED, "`legato evaluate`" if name == "test" else name
 
     return rule
@@ -123,7 +112,7 @@ def alphabet(conversion: Conversion, value: Any) -> tuple[str, str]:
         return NEEDLESS, "the alphabet is learnt from the corpus"
     if (path := conversion.find(str(value))) is None:
         return UNSUPPORTED, "the file is not here, so the corpus gives the symbols; or set model.text.file"
-    lines = [line for line in path.read_text("utf-8", "replace").splitlines() if not line.startswith("#")]
+    lines = [line for line in read_text(path).splitlines() if not line.startswith("#")]
     capitals = path.suffix != ".characters" and any(line != line.lower() for line in lines)
     return conversion.set(
         {"model.text.file": str(path)} | ({"model.text.lowercase": False} if capitals else {})

@@ -1,10 +1,12 @@
-"""TensorFlowASR's Conformer, in the early spelling and in the later one, which adds prefixes."""
+"""TensorFlowASR's Conformer, in the early spelling, the later one with prefixes, and today's with classes."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from legato.errors import LegatoError
 from legato.recipes.converting import rules
+from legato.recipes.converting.applying import apply
 from legato.recipes.converting.rules import (
     Conversion,
     Rule,
@@ -39,6 +41,16 @@ LEARNING = r"learning_config\."
 MASKS = LEARNING + r"(augmentations|train_dataset_config\.augmentation_config)\.(after|feature_augment)\."
 OPTIMIZER, RUNNING = LEARNING + r"optimizer_config\.", LEARNING + r"running_config\."
 
+# Today's names, and the later spelling of each. The first that matches is taken.
+RENAMED = {
+    r"model_config\.config\.speech_config\.augmentation_config\.": "learning_config.augmentations.",
+    r"model_config\.config\.speech_config\.": "speech_config.",
+    r"model_config\.config\.": "model_config.",
+    OPTIMIZER + r"config\.(learning_rate\.config\.)?": "learning_config.optimizer_config.",
+    LEARNING + "(?=(batch_size|num_epochs)$)": "learning_config.running_config.",
+    r"data_config\.": "learning_config.",
+}
+
 
 def _encoder(conversion: Conversion, name: str, default: int) -> float:
     settings = conversion.settings
@@ -59,7 +71,10 @@ def _normalise(conversion: Conversion, _: Any) -> tuple[str, str]:
 
 
 def _warm_up(conversion: Conversion, value: Any) -> tuple[str, str]:
-    peak = (_encoder(conversion, "dmodel", 144) * number(value)) ** -0.5
+    settings = conversion.settings
+    width = settings.get("learning_config.optimizer_config.dmodel") or _encoder(conversion, "dmodel", 144)
+    scale = number(settings.get("learning_config.optimizer_config.scale", 1))
+    peak = scale * (number(width) * number(value)) ** -0.5
     schedule = {"schedule.name": "noam", "schedule.warmup_steps": number(value)}
     return conversion.set(schedule | {"optimizer.rate": float(f"{peak:.4g}")})
 
@@ -67,6 +82,20 @@ def _warm_up(conversion: Conversion, value: Any) -> tuple[str, str]:
 def _accumulation(conversion: Conversion, value: Any) -> tuple[str, str]:
     clips = number(value) * number(conversion.settings.get("learning_config.running_config.batch_size", 1))
     return rules.NEEDLESS, f"only the train_ga scripts read it; if you ran one, set batch.clips={clips}"
+
+
+def _batch(conversion: Conversion, value: Any) -> tuple[str, str]:
+    passes = number(conversion.settings.get("learning_config.ga_steps") or 1)
+    return conversion.set({"batch.clips": number(value) * passes}, "on each GPU")
+
+
+def _accumulated(_: Conversion, value: Any) -> tuple[str, str]:
+    return rules.NEEDLESS, f"batch.clips counts all {number(value or 1)} passes of an update"
+
+
+def _same_in_all(layers: Any) -> float:
+    (size,) = set(map(number, layers))
+    return size
 
 
 def _vocabulary(conversion: Conversion, value: Any) -> tuple[str, str]:
@@ -97,7 +126,9 @@ RULES: dict[str, Rule] = {
     DECODER + "blank_at_zero": needless("the blank is always token 0"),
     DECODER + "beam_width": lambda conversion, value: weight("--beam-width")(conversion, value or 1),
     DECODER + "norm_score": unsupported("a hypothesis's score is not divided by its length"),
-    r"model_config\.name": needless("the recipe names the family"),
+    r"model_config\.(class_)?name": needless("the recipe names the family"),
+    r"model_config\.(blank|vocab_size)": needless("it follows from the tokens"),
+    r"model_config\.encoder_subsampling\.config\.filters": key("model.encoder.filters", _same_in_all),
     ENCODER + r"subsampling\.type": only("conv2d"),
     ENCODER + r"subsampling\.filters": key("model.encoder.filters"),
     ENCODER + r"subsampling\.kernel_size": only(3),
@@ -109,7 +140,8 @@ RULES: dict[str, Rule] = {
     ENCODER + "num_heads": key("model.encoder.heads"),
     ENCODER + "mha_type": only("relmha"),
     ENCODER + "kernel_size": key("model.encoder.kernel"),
-    ENCODER + "fc_factor": only(0.5),
+    ENCODER + "(fc|ffm_residual)_factor": only(0.5),
+    ENCODER + "(mhsam|convm)_residual_factor": only(1.0, 1),
     ENCODER + "dropout": key("model.encoder.dropout"),
     PREDICTOR + "embed_dim": key("model.predictor.embedding"),
     PREDICTOR + "embed_dropout": key("model.predictor.dropout", remark="also after the LSTM"),
@@ -134,11 +166,13 @@ RULES: dict[str, Rule] = {
     r".*\.(shuffle|buffer_size)": rules.SHUFFLED,
     r".*\.(drop_remainder|stage)": needless("every clip is used, and no rank runs out of data"),
     OPTIMIZER + "warmup_steps": _warm_up,
+    OPTIMIZER + "(dmodel|scale)": needless("it is part of the peak rate"),
     OPTIMIZER + "beta_?1": beta(0),
     OPTIMIZER + "beta_?2": beta(1),
     OPTIMIZER + "epsilon": key("optimizer.epsilon"),
-    RUNNING + "batch_size": key("batch.clips", remark="on each GPU"),
+    RUNNING + "batch_size": _batch,
     RUNNING + "accumulation_steps": _accumulation,
+    LEARNING + "ga_steps": _accumulated,
     RUNNING + "num_epochs": key("train.epochs"),
     RUNNING + "outdir": rules.run_folder,
     RUNNING + "log_interval_steps": key("log.every"),
@@ -149,9 +183,23 @@ RULES: dict[str, Rule] = {
 
 
 def convert(source: Path, settings: dict[str, Any]) -> Conversion:
-    if not any(name.endswith("dmodel") for name in settings):
+    network = str(settings.get("model_config.class_name", "conformer")).lower()
+    if "conformer" not in network or not any(name.endswith("dmodel") for name in settings):
         raise LegatoError(f"{source} does not describe a Conformer, which is the model that Legato converts.")
     # A mask that gives no count has one.
     kinds = {"time": ".time_masking.", "frequency": ".freq_masking."}
     masks = {f"model.masks.{key}": 1 for key, part in kinds.items() if any(part in name for name in settings)}
-    return Conversion("TensorFlowASR", source, settings, DEFAULTS | masks).apply(RULES)
+    keys = DEFAULTS | masks | ({"extends": "conformer-ctc"} if ".ctc." in network else {})
+    written = {_later_name(name): name for name in settings}
+    later = {name: settings[original] for name, original in written.items()}
+    has_variables = "${" in str(settings)  # from a template
+    conversion = apply(Conversion("TensorFlowASR", source, later, keys, shell=has_variables), RULES)
+    conversion.notes = [note._replace(setting=written[note.setting]) for note in conversion.notes]
+    return conversion
+
+
+def _later_name(name: str) -> str:
+    for start, later in RENAMED.items():
+        if re.match(start, name):
+            return re.sub(start, later, name, count=1)
+    return name

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from legato.encoding import read_text
 from legato.errors import LegatoError
 from legato.models.convnet.arch import Arch
 from legato.recipes.converting import rules
+from legato.recipes.converting.applying import apply
 from legato.recipes.converting.rules import (
     Conversion,
     Rule,
@@ -52,8 +54,8 @@ def _lists(conversion: Conversion, value: Any) -> list[str]:
 
 def _arch(conversion: Conversion, value: Any) -> tuple[str, str]:
     if (path := conversion.find(given := _under(conversion, "archdir", value))) is None:
-        raise LegatoError(f"{conversion.source} names {given}, which is not there. Put it beside that file.")
-    lines = [line.strip() for line in path.read_text("utf-8-sig", "replace").splitlines()]
+        raise LegatoError(f"The flags name {given}, which is not there; put it beside them.")
+    lines = [line.strip() for line in read_text(path).splitlines()]
     Arch.check(lines, int(number(conversion.settings.get("filterbanks", 40))), path)
     conversion.keys["model.arch"] = lines = list(filter(None, lines))
     return rules.TRANSLATED, f"model.arch has its {len(lines)} lines"
@@ -174,4 +176,7 @@ def convert(source: Path, flags: dict[str, Any]) -> Conversion:
     if "arch" not in flags:
         raise LegatoError(f"{source} has no --arch. Add the one that the command line gave.")
     flags = flags | {"criterion": flags.get("criterion", "asg")}  # its default, which must not pass unsaid
-    return Conversion("wav2letter", source, flags, dict(DEFAULTS), shell=True).apply(RULES)
+    conversion = apply(Conversion("wav2letter", source, flags, dict(DEFAULTS), shell=True), RULES)
+    if "model.arch" not in conversion.keys:  # the recipe's own architecture needs its own features
+        del conversion.keys["model.features.mels"]
+    return conversion
