@@ -108,6 +108,23 @@ def test_memory_that_grows_and_memory_that_levels_off(tmp_path):
     assert found(tmp_path / "calm") == []
 
 
+@pytest.mark.parametrize(
+    ("memory", "leaks"),
+    [
+        (lambda t: 17e6 * (t // 2.5), False),  # a step at each of three saves
+        (lambda t: 17e6 * (t // 2.5) + 2e6 * (t * 4 % 3), False),
+        (lambda t: 17e6 * (t // 0.75), True),  # and at each of many
+        (lambda t: 1e9 * (t // 2.5), True),
+        (lambda t: 17e6 * (t // 2.5) + 1e7 * t, True),
+        (lambda t: 1e7 * t + 2e6 * (t * 4 % 3), True),
+    ],
+)
+def test_a_few_small_steps_of_memory_are_no_leak(tmp_path, memory, leaks):
+    write_machine(tmp_path, memory=lambda t: 2e9 + memory(t))
+    write_rank(tmp_path)
+    assert [kind for kind, *_ in found(tmp_path)] == ["memory-growth"] * leaks
+
+
 def two_machines(folder, spans, rates=None, facts=lambda _: {}, events=lambda _: [], **start):
     for rank, host in enumerate("ab"):
         write_machine(folder / host, host, rates=rates, **start)

@@ -1,5 +1,6 @@
 """`legato report`: Legato's own runs, comparisons, old logs, and the size of a trace."""
 
+import io
 import json
 import time
 from html.parser import HTMLParser
@@ -10,7 +11,10 @@ from toys import TwoTerms
 from traces import write_machine, write_rank
 
 import legato
+from legato.cli.report import show_lines
 from legato.doctor import privacy
+from legato.doctor.output import write_report
+from legato.doctor.report import assemble
 from legato.trace.events import read_events
 from legato.trace.writer import Writer
 
@@ -55,6 +59,66 @@ def test_old_logs(cli, tmp_path, text, expected):
     report = verdict(cli, tmp_path / "log", "--out", tmp_path / "out")
     assert [(one["kind"], one["speedup"]) for one in report["findings"]] == expected
     assert report["verdict"] in (tmp_path / "out" / "report.html").read_text()
+
+
+ONE_PROCESS = WAV2LETTER.format(200.5, 150).replace("2000.00", "60.00")
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "question"),
+    [
+        (ONE_PROCESS, "slow-backward", "Were there several ranks?"),
+        ("--enable_distributed=false; --lr=1\n" + WAV2LETTER.format(450.5, 400), "slow-backward", None),
+        ("--enable_distributed=true; --world_size=8;\n" + ONE_PROCESS, "network", "the limit?"),
+        (WAV2LETTER.format(450.5, 400), "network", "the limit?"),
+    ],
+)
+def test_a_slow_backward_pass_names_the_link_only_as_a_question(cli, tmp_path, text, kind, question):
+    (tmp_path / "log").write_text(text)
+    report = verdict(cli, tmp_path / "log")
+    shown = cli("report", tmp_path / "log").out
+    assert [finding["kind"] for finding in report["findings"]] == [kind]
+    assert "exchange" not in report["time"]
+    assert question in shown if question else "rank" not in shown
+    assert ("link" in shown) == (kind == "network")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (COQUI_TRAINER, "The loop waits for data."),
+        ("--> STEP: 0/99 -- GLOBAL_STEP: 0\n | > step_time: 1\n | > loader_time: 9\n", "No steady training"),
+        (
+            "".join(
+                f"--> STEP: {step}/30\n | > step_time: 1\n | > loader_time: {wait}\n"
+                for step, wait in [(0, 4), (25, 0.01)] * 3
+            ),
+            "most faults would not show",
+        ),
+        (
+            COQUI_STT.splitlines()[1] + "\n" + COQUI_STT.splitlines()[0].replace("Epoch 0", "Epoch 1"),
+            "most faults would not show",
+        ),
+        (TENSORFLOWASR + "[Train] 10/90 [00:20<1:00]\r[Train] 20/90 [00:40<1:00]", "most faults would not"),
+    ],
+)
+def test_a_log_claims_no_more_than_it_shows(cli, tmp_path, text, expected):
+    (tmp_path / "log").write_text(text)
+    assert expected in verdict(cli, tmp_path / "log")["verdict"]
+
+
+@pytest.mark.parametrize("content", [COQUI_STT.encode("utf-16"), b"|\xe2\x96\r" + COQUI_STT.encode()])
+def test_a_log_in_utf_16_or_with_a_torn_character_is_read(cli, tmp_path, content):
+    (tmp_path / "log").write_bytes(content)
+    assert verdict(cli, tmp_path / "log")["step_seconds"] == 3
+
+
+def test_what_a_file_or_a_terminal_cannot_hold_is_replaced(tmp_path):
+    write_report(tmp_path, assemble([], command="train caf\udce9.yaml"), None)
+    assert json.loads((tmp_path / "report.json").read_bytes())["command"] == "train caf?.yaml"
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    show_lines(["181 µs"], terminal)
+    assert terminal.buffer.getvalue() == b"181 ?s\n"
 
 
 @pytest.mark.parametrize(

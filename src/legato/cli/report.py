@@ -1,5 +1,6 @@
 """`legato report`"""
 
+import io
 import os
 import shutil
 import sys
@@ -61,9 +62,11 @@ def show(content: dict[str, Any], file: TextIO) -> None:
 def show_lines(lines: list[str], file: TextIO) -> None:
     from legato.progress import printable
 
+    if isinstance(file, io.TextIOWrapper) and file.errors in ("strict", "surrogateescape"):
+        file.reconfigure(errors="replace")  # a terminal in ASCII has no µ
     width = min(110, shutil.get_terminal_size().columns) if file.isatty() else sys.maxsize
     for line in map(printable, lines):
         wrapped = textwrap.fill(
             line, width, subsequent_indent="   ", break_long_words=False, break_on_hyphens=False
         )
-        print(wrapped.encode(file.encoding or "utf-8", "replace").decode(file.encoding or "utf-8"), file=file)
+        print(wrapped, file=file)

@@ -10,11 +10,14 @@ from pathlib import Path
 from legato.doctor.findings.exchange import COSTLY_WIRE
 from legato.doctor.findings.finding import WORTH_FIXING, Finding, duration
 from legato.doctor.report import Report, assemble
+from legato.encoding import encoding_of
 from legato.errors import LegatoError
 
 BACKWARD_PER_FORWARD = 2  # in arithmetic
+ONE_DEVICE_SECONDS = 600  # of audio in a step; one GPU seldom takes more
 NUMBER, CLOCK = r"\d+(?:\.\d+)?(?:e-?\d+)?", r"(?:\d+ days?, )?\d+(?::\d\d)+"
 COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+COQUI_TTS = "Coqui Trainer or Mozilla TTS"
 LIMITS = "The log has no more than these times. `legato doctor -- COMMAND` sees the rest."
 
 
@@ -23,11 +26,15 @@ class _Log:
     trainer: str
     steps: int
     time: dict[str, float]  # seconds in a step, by cause
+    several_ranks: bool | None = None  # None unless the log says
+    audio: float = 0.0  # seconds in a step, over all ranks; 0 if it is unknown
+    steady: bool = True  # False if only first steps are timed, which include the loader's start
 
 
 def read_log(path: Path) -> Report:
-    raw = path.read_bytes()
-    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
+    content = path.read_bytes()
+    # Only ASCII is looked for, so a progress bar that was cut in mid-character does no harm.
+    text = content.decode(encoding_of(content, path, "utf-8"), "replace")
     lines = COLOUR.sub("", text).splitlines()  # also at the carriage returns of progress bars
     log = next(
         filter(None, (read(lines) for read in (_wav2letter, _tensorflowasr, _coqui_tts, _coqui_stt))), None
@@ -37,6 +44,9 @@ def read_log(path: Path) -> Report:
             f"{path} has no timed steps of wav2letter, TensorFlowASR, Coqui STT, Coqui Trainer or Mozilla "
             "TTS."
         )
+    if not log.steady:
+        unseen = "The steady state: the log times only the first step of an epoch, which starts the loader."
+        return assemble([], steps=log.steps, trainer=log.trainer, not_measured=[unseen, LIMITS])
     findings = sorted(_judge(log, step), key=lambda finding: -(finding.speedup or 1))
     time = {cause: seconds / step for cause, seconds in log.time.items()}
     return assemble(
@@ -44,35 +54,57 @@ def read_log(path: Path) -> Report:
     )
 
 
+def _gain(step: float, saved: float) -> float:
+    return step / max(step - saved, step / 100)
+
+
 def _judge(log: _Log, step: float) -> Iterator[Finding]:
     time = defaultdict(float, log.time)
-    gains = {cause: step / max(step - time[cause], step / 100) for cause in ("exchange", "validate", "data")}
-    if gains["exchange"] >= COSTLY_WIRE:
-        evidence = (
-            f"`bwd`, which includes the all-reduce, takes {duration(time['backward'] + time['exchange'])} "
-            f"of a step of {duration(step)}. "
-            f"Computing explains about {duration(time['backward'])}, twice the forward pass. The log cannot "
-            "tell the wire from waiting for a slow rank."
-        )
-        fix = "Give each GPU more audio for each exchange, use a faster link, or stay on one machine."
-        yield Finding("network", evidence, fix, speedup=gains["exchange"])
-    if gains["validate"] >= WORTH_FIXING:
+    unexplained = time["backward"] - BACKWARD_PER_FORWARD * time["forward"]
+    if _gain(step, unexplained) >= COSTLY_WIRE:
+        yield _slow_backward(log, step, _gain(step, unexplained))
+    if _gain(step, time["validate"]) >= WORTH_FIXING:
         evidence = f"Evaluation takes {time['validate'] / step:.0%} of the time."
         key = " Raise eval_interval_steps." if log.trainer == "TensorFlowASR" else ""
-        yield Finding(
-            "side-work", evidence, "Evaluate less often, or on a subset." + key, speedup=gains["validate"]
-        )
-    if gains["data"] >= WORTH_FIXING:
+        fix = "Evaluate less often, or on a subset." + key
+        yield Finding("side-work", evidence, fix, speedup=_gain(step, time["validate"]))
+    if _gain(step, time["data"]) >= WORTH_FIXING:
         evidence = (
             f"The loop waits for data {time['data'] / step:.0%} of the time. The log cannot tell CPU work "
             "from blocked reads or too few workers."
         )
-        yield Finding(
-            "loader-cpu",
-            evidence,
-            "Run the command under `legato doctor`, which names the cause.",
-            speedup=gains["data"],
+        fix = "Run the command under `legato doctor`, which names the cause."
+        gain = _gain(step, time["data"])
+        yield Finding("loader-cpu", evidence, fix, speedup=gain, title="The loop waits for data")
+
+
+def _slow_backward(log: _Log, step: float, gain: float) -> Finding:
+    """wav2letter's `bwd` includes any all-reduce, and nothing in the log times that alone."""
+    evidence = (
+        f"`bwd` takes {duration(log.time['backward'])} of a step of {duration(step)}, and `fwd` "
+        f"{duration(log.time['forward'])}. Arithmetic explains about twice the forward pass."
+    )
+    if log.several_ranks or (log.several_ranks is None and log.audio > ONE_DEVICE_SECONDS):
+        ranks = "Its flags say that it is distributed."
+        if not log.several_ranks:
+            ranks = (
+                f"The log does not count the ranks, but a step has {duration(log.audio)} of audio, "
+                "which suggests several."
+            )
+        evidence += (
+            f" {ranks} Between ranks `bwd` includes the all-reduce, and waiting for the slowest. "
+            "The gain assumes that these are the rest."
         )
+        fix = (
+            "Compare `bwd` with that of one rank alone. If that is far shorter, give each GPU more audio for "
+            "each exchange, use a faster link, or stay on one machine."
+        )
+        title = "Backward is slow: is the link between ranks the limit?"
+        return Finding("network", evidence, fix, speedup=gain, title=title)
+    fix = "Look for a layer whose gradient is slow on this device, as convolutions often are on a CPU."
+    if log.several_ranks is None:
+        fix += " Were there several ranks? The log does not say. If so, compare `bwd` with one rank's alone."
+    return Finding("slow-backward", evidence, fix)
 
 
 def _seconds(clock: str) -> float:
@@ -95,18 +127,20 @@ def _wav2letter(lines: list[str]) -> _Log | None:
     step, data, forward, backward, optimizer = (
         statistics.median(float(row[f"{name}(ms)"]) for row in rows) / 1000 for name in names
     )
-    computing = min(backward, BACKWARD_PER_FORWARD * forward)
-    time = {
-        "data": data,
-        "forward": forward,
-        "backward": computing,
-        "exchange": backward - computing,
-        "optimizer": optimizer,
-    }
+    time = {"data": data, "forward": forward, "backward": backward, "optimizer": optimizer}
+    time["other"] = max(0.0, step - sum(time.values()))
     ran = sum(_seconds(row["runtime"]) for row in rows if re.fullmatch(CLOCK, row.get("runtime", "")))
-    return _Log(
-        "wav2letter", round(ran / step) if step else 0, time | {"other": max(0.0, step - sum(time.values()))}
-    )
+    speeds = [float(speed) for row in rows if re.fullmatch(NUMBER, speed := row.get("thrpt(sec/sec)", ""))]
+    steps = max(len(rows), round(ran / step) if step else 0)
+    return _Log("wav2letter", steps, time, _is_distributed(lines), step * statistics.median(speeds or [0]))
+
+
+def _is_distributed(lines: list[str]) -> bool | None:
+    """From the flags that wav2letter prints first. Under MPI, `world_size` stays 1 however many run."""
+    flags = dict(re.findall(r"--(enable_distributed|world_size)[= ](\w+)", "\n".join(lines)))
+    if flags.get("enable_distributed", "").lower() in ("false", "0"):
+        return False
+    return True if re.fullmatch(r"[2-9]|[1-9]\d+", flags.get("world_size", "")) else None
 
 
 def _tensorflowasr(lines: list[str]) -> _Log | None:
@@ -117,6 +151,9 @@ def _tensorflowasr(lines: list[str]) -> _Log | None:
         if found := re.search(rf"\[Eval\] \[Step (\d+)\].*?\[({CLOCK})<", line):
             evaluations[int(found[1])] = _seconds(found[2])
         elif found := re.search(rf"\[Train\].*?(\d+)/\d+ \[({CLOCK})<", line):
+            if marks and _seconds(found[2]) < marks[-1][1]:  # started again, into the same log
+                marks.clear()
+                evaluations.clear()
             marks.append((int(found[1]), _seconds(found[2]), sum(evaluations.values())))
     if not marks:
         return None
@@ -130,33 +167,35 @@ def _tensorflowasr(lines: list[str]) -> _Log | None:
     steps, seconds, evaluating = (after - before for before, after in zip(first, last, strict=True))
     if steps <= 0:
         return None
-    return _Log(
-        "TensorFlowASR",
-        marks[-1][0],
-        {"validate": evaluating / steps, "other": max(0.0, seconds - evaluating) / steps},
-    )
+    if evaluating >= seconds:  # the bar's clock cannot have included it
+        evaluating = 0.0
+    time = {"validate": evaluating / steps, "other": (seconds - evaluating) / steps}
+    return _Log("TensorFlowASR", marks[-1][0], time)
 
 
 def _coqui_tts(lines: list[str]) -> _Log | None:
     """Coqui Trainer prints `step_time` and `loader_time`, and Mozilla TTS `StepTime` and `LoaderTime`."""
     text = "\n".join(lines)
-    step, data = (
-        list(map(float, re.findall(rf"(?i)(?<![\w]){name}_?time: *({NUMBER})", text)))
-        for name in ("step", "loader")
-    )
-    if not step:
+    # An epoch's step 0 is always printed, and waits for the loader's start.
+    reports = re.split(r"(?i)(?=\bstep: *\d)", text)
+    later = "".join(report for report in reports if not re.match(r"(?i)step: *0\b", report))
+    step = _times("step", later)
+    if not _times("step", text):
         return None
     steps = max(map(int, re.findall(r"(?i)global_?step: *(\d+)", text)), default=len(step))
-    time = {
-        name: statistics.mean(values[1:] or values)
-        for name, values in (("other", step), ("data", data))
-        if values
-    }
-    return _Log("Coqui Trainer or Mozilla TTS", steps, time)
+    if not step:
+        return _Log(COQUI_TTS, steps, {"other": statistics.mean(_times("step", text))}, steady=False)
+    readings = {"other": step, "data": _times("loader", later)}
+    time = {cause: statistics.mean(values[1:] or values) for cause, values in readings.items() if values}
+    return _Log(COQUI_TTS, steps, time)
+
+
+def _times(name: str, text: str) -> list[float]:
+    return list(map(float, re.findall(rf"(?i)(?<!\w){name}_?time: *({NUMBER})", text)))
 
 
 def _coqui_stt(lines: list[str]) -> _Log | None:
-    latest: dict[tuple[str, ...], tuple[float, int]] = {}
+    latest: dict[tuple[str | None, ...], tuple[float, int]] = {}
     for line in lines:
         if found := re.search(
             rf"Epoch (\d+) \| +(Training|Validation) \| Elapsed Time: ({CLOCK}) \| Steps: (\d+)"
@@ -166,6 +205,9 @@ def _coqui_stt(lines: list[str]) -> _Log | None:
             latest[found[2], found[1], found[5]] = _seconds(found[3]), int(found[4])
     if not (steps := sum(count for key, (_, count) in latest.items() if key[0] == "Training")):
         return None
+    # A log whose start is cut off may have an epoch's validation without its training.
+    trained = {epoch for phase, epoch, _ in latest if phase == "Training"}
+    latest = {key: entry for key, entry in latest.items() if key[1] in trained}
     names = {"other": "Training", "validate": "Validation"}
     return _Log(
         "Coqui STT",

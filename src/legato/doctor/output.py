@@ -10,7 +10,7 @@ from legato.doctor import charts, perfetto, prose
 from legato.doctor.findings.finding import duration, size
 from legato.doctor.report import Report
 from legato.doctor.traces import Run
-from legato.files import write_json, write_text
+from legato.files import atomic
 from legato.trace.events import read_events
 
 PAGE = "report.html"
@@ -18,16 +18,20 @@ PAGE = "report.html"
 
 def write_report(folder: Path, report: Report, run: Run | None, source: Path | None = None) -> None:
     """`source` is the run's own folder, if the report goes elsewhere."""
-    # A path that is not UTF-8 has lone surrogates, which no file can hold.
-    report = json.loads(json.dumps(report, ensure_ascii=False).encode(errors="replace"))
-    write_json(folder / "report.json", report)
+    _write(folder / "report.json", json.dumps(report, indent=2, ensure_ascii=False) + "\n")
     path = (source or folder) / "metrics.jsonl"
     metrics = list(read_events(path)) if run and run.own and path.is_file() else []
-    write_text(folder / PAGE, render(report, run or Run([], [], []), metrics))
+    _write(folder / PAGE, render(report, run or Run([], [], []), metrics))
     if run is not None:
-        write_text(
+        _write(
             folder / "perfetto.json", json.dumps({"traceEvents": perfetto.events(run)}, separators=(",", ":"))
         )
+
+
+def _write(path: Path, text: str) -> None:
+    """A path that is not UTF-8 has lone surrogates, which no file can hold, so they are replaced."""
+    with atomic(path) as temporary:
+        temporary.write_text(text, "utf-8", errors="replace")
 
 
 def render(report: Report, run: Run, metrics: list[Report]) -> str:

@@ -1,7 +1,7 @@
 """A report in a few plain sentences."""
 
 from legato.doctor.findings.finding import WRONG, duration, size
-from legato.doctor.report import TITLES, Report
+from legato.doctor.report import Report, heading
 from legato.progress import plural
 
 CAUSES = {
@@ -55,10 +55,6 @@ def gain(finding: Report) -> str:
     if finding["speedup"] is None:
         return "the training is wrong" if finding["kind"] in WRONG[1:] else ""
     return f"{finding['speedup']:.1f} times as fast if fixed"
-
-
-def heading(finding: Report) -> str:
-    return TITLES[finding["kind"]] + ("" if finding["rank"] is None else f" (rank {finding['rank']})")
 
 
 def comparison(against: Report) -> str:

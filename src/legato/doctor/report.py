@@ -30,6 +30,7 @@ TITLES = {
     "side-work": "Too much time goes beside training",
     "straggler": "Ranks wait for a slower one",
     "network": "The link between ranks is the limit",
+    "slow-backward": "The backward pass is slow",
     "unsynced": "The ranks' weights drift apart",
     "duplicate-data": "Ranks train on the same batches",
     "memory-growth": "Host memory keeps growing",
@@ -48,12 +49,19 @@ def assemble(findings: Sequence[Finding], **facts: Any) -> Report:
     return report | {"verdict": _verdict(report)}
 
 
+def heading(finding: Report) -> str:
+    title: str = finding.get("title") or TITLES[finding["kind"]]
+    return title + ("" if finding["rank"] is None else f" (rank {finding['rank']})")
+
+
 def _verdict(report: Report) -> str:
     if report["findings"]:
-        first = report["findings"][0]
-        return TITLES[first["kind"]] + ("" if first["rank"] is None else f" (rank {first['rank']})") + "."
+        first = heading(report["findings"][0])
+        return first if first.endswith("?") else f"{first}."
     if report["step_seconds"] is None:
         return "No steady training was seen, so its speed is not judged."
+    if "trainer" in report:
+        return "The times in this log show no fault, but most faults would not show in them."
     return f"No fault found that costs {1 - 1 / WORTH_FIXING:.0%} of the time or more."
 
 

@@ -23,10 +23,12 @@ class Finding:
     saved: float | None = None  # seconds of one rank's steady state, until the ranks' findings are merged
     routine: bool = False  # in every step and outside any DataLoader: on one rank alone, that is a straggler
     before: str = ""  # a kind that this finding precedes, being the easier cure for the same loss
+    title: str = ""  # in place of its kind's, where the evidence shows less than that would claim
 
     def as_json(self) -> dict[str, Any]:
         speedup = None if self.speedup is None else round(self.speedup, 2)
         known = {"kind": self.kind, "rank": self.rank, "speedup": speedup}
+        known |= {"title": self.title} if self.title else {}
         return known | {"evidence": self.evidence, "fix": self.fix, "culprit": self.culprit or None}
 
 

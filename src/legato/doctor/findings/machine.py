@@ -12,6 +12,8 @@ from legato.doctor.traces import Event, Machine, Run
 
 LEAST_GROWTH = 30e6  # bytes
 FEWEST_SAMPLES, PARTS = 8, 4
+FINE_PARTS = 20  # of the run, among which a jump stands out
+JUMP_BYTES = 64e6  # what an allocator may keep after a save or an evaluation
 KERNEL_BYTES, MOST_KERNELS = 2.5e6, 1024  # a CPU keeps kernels for each input shape, up to a limit
 DISTANT = 30 * 24 * 3600  # seconds; memory that lasts this long is no worry
 UNUSED = 0.02
@@ -36,11 +38,18 @@ def _steady_rate(points: list[tuple[float, float]]) -> float:
     middles = [np.median(part, 0) for part in np.array_split(np.array(points), PARTS)]
     rates = [(after[1] - before[1]) / (after[0] - before[0]) for before, after in pairwise(middles)]
     grown = middles[-1][1] - middles[0][1]
-    return (
-        float(statistics.mean(rates))
-        if grown > LEAST_GROWTH and min(rates) > 0.5 * statistics.mean(rates)
-        else 0.0
-    )
+    is_steady = min(rates) > 0.5 * statistics.mean(rates)
+    if is_steady and min(grown, _growth_beside_jumps(points)) > LEAST_GROWTH:
+        return float(statistics.mean(rates))
+    return 0.0
+
+
+def _growth_beside_jumps(points: list[tuple[float, float]]) -> float:
+    """The bytes gained, less a few small jumps. One in each quarter of a short run would look steady."""
+    sizes = np.array(points)[:, 1]
+    rises = np.diff([np.median(part) for part in np.array_split(sizes, min(FINE_PARTS, len(sizes)))])
+    jumps = rises[rises > 2 * rises.mean()]
+    return float(rises.sum() - np.minimum(jumps, JUMP_BYTES).sum())
 
 
 def _memory_growth(run: Run, machine: Machine, samples: list[Event], measure: str) -> Finding | None:
