@@ -1,17 +1,45 @@
 """Progress on standard error: a bar on a terminal, a plain line now and then in a log."""
 
 import logging
+import os
 import re
+import sys
 import time
 from functools import lru_cache
-from typing import Self
+from pathlib import Path
+from typing import IO, Any, Self, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+
+class _StandardError:
+    """Whatever `sys.stderr` now is. If its terminal or its reader goes away, the work goes on unheard."""
+
+    @property
+    def _stream(self) -> Any:
+        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # a running bar puts itself in between
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            with Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+    def flush(self) -> None:
+        """Each write has done so."""
+
+
 log = logging.getLogger("legato")
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = Console(
+    file=cast(IO[str], _StandardError()), markup=False, highlight=False, emoji=False, soft_wrap=True
+)
 
 LINE_EVERY_SECONDS = 10.0
 # With line separators, the marks that reverse text, and the surrogates of a path that is not UTF-8.

@@ -14,12 +14,12 @@ from legato.files import PARTIAL, read_versioned, write_json, write_text, writin
 from legato.recipes.files import flatten
 from legato.recipes.loading import load_recipe
 from legato.recipes.schema import Recipe
+from legato.store.layout import READING
 
 VERSION = 1
 HEADER, RECIPE, LOCK = "run.json", "recipe.yaml", ".lock"
 SUMMARY = "summary.json"
 MODEL_WEIGHTS = "weights.safetensors", "model.safetensors"  # the second is that of `transformers`
-READING = 2  # grows when some corpus comes to give other clips than it did
 # A resumed run may change these. Noises may have moved; their fingerprint decides.
 FREE_KEYS = (
     "train.",
@@ -85,6 +85,11 @@ class RunFolder:
     @property
     def claimed(self) -> bool:
         return (self.path / HEADER).is_file() and (self.holds_training or not self._replaces_idle)
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether `model/` still has what the run began with, such as its tokenizer."""
+        return self.claimed and (self.model / RECIPE).is_file()
 
     @property
     def holds_training(self) -> bool:

@@ -79,7 +79,7 @@ def _shipped_task(
     elif resets or recipe.init.freeze:
         raise LegatoError("init.drop_source_layers and init.freeze need a model to start from. Give --init.")
     else:
-        task = saved_task(model, folder.model) if folder.claimed else new_task(model, clips)
+        task = saved_task(model, folder.model) if folder.has_parts else new_task(model, clips)
     assert isinstance(task, RecognitionTask)
     _freeze(task, recipe.init.freeze, resets)
     task.goal = leading_rate(task.rules.read(text, None, lowercase=False) for text in clips.texts())

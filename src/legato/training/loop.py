@@ -108,7 +108,8 @@ class Loop:
         self.calls.call("on_end")
         if (error := self.failure.of_any_rank(self.world)) is not None:
             if saved:
-                log.info(f"The run is saved at step {self.history.step}. The same command resumes.")
+                resumes = "" if self._diverged else " The same command resumes."
+                log.info(f"The run is saved at step {self.history.step}.{resumes}")
             raise error
 
     def _ask_to_stop(self) -> None:
