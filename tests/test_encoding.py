@@ -61,6 +61,20 @@ def test_the_users_encoding_is_obeyed_without_a_warning(tmp_path, logged, write)
     assert "Unicode" not in logged.text
 
 
+@pytest.mark.parametrize(
+    ("codec", "text"),
+    [
+        ("cp1252", "très bien"),
+        ("cp1252", "niño"),
+        ("cp1252", "après"),
+        ("cp1250", "večer"),
+        ("cp1254", "ışık"),
+    ],
+)
+def test_a_single_word_is_read_rightly(codec, text):
+    assert decode(f"u0.wav,{text}".encode(codec), "m.csv") == f"u0.wav,{text}"
+
+
 def test_an_archives_texts_are_decoded_alike(tmp_path):
     text = " ".join(SENTENCES["cp1251"])
     path = put_tar(tmp_path / "a.tar", [("a.flac", encoded(AUDIO[0])), ("a.txt", text.encode("cp1251"))])

@@ -10,6 +10,8 @@ WIDE = "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"
 WINDOWS = *(f"cp{page}" for page in range(1250, 1259)), "cp874", "cp932", "cp949", "gb18030", "big5hkscs"
 # Given every encoding that it knows, chardet takes short Windows files for rare ones.
 CANDIDATES = "utf-8", "utf-8-sig", *WIDE, *WINDOWS
+NEAR_TIE = 0.78  # of the best score
+FEW_ACCENTS = 6  # bytes
 QUOTED = 100  # characters of a line, in a message
 
 
@@ -65,8 +67,15 @@ def encoding_of(sample: bytes, name: object, chosen: str | None = None) -> str:
 def _detect(sample: bytes) -> str:
     import chardet  # its models take 30 MB, and most files are UTF-8
 
-    guess = chardet.detect(sample, prefer_superset=True, include_encodings=CANDIDATES)["encoding"]
-    return codecs.lookup(guess or "utf-8").name  # chardet has no name for what is not text
+    ranked = chardet.detect_all(
+        sample, ignore_threshold=True, prefer_superset=True, include_encodings=CANDIDATES
+    )
+    # chardet has no name for what is not text.
+    scores = [(codecs.lookup(one["encoding"] or "utf-8").name, one["confidence"]) for one in ranked]
+    best, highest = scores[0]
+    # One accent may be French or Czech alike. The first release read Windows-1252, so that wins a near tie.
+    is_tie = any(codec == "cp1252" and score >= NEAR_TIE * highest for codec, score in scores)
+    return "cp1252" if is_tie and sum(byte > 127 for byte in sample) <= FEW_ACCENTS else best
 
 
 def _is_utf8(line: bytes) -> bool:

@@ -25,7 +25,7 @@ FAINTEST = 2**-22  # a peak of two steps of 24 bits
 PEAK = 0.9  # of a clip that is scaled
 VOICE_HZ = 150, 3400
 FRAME_SECONDS, FEWEST_FRAMES, MOST_FRAMES = 0.032, 6, 2000
-CONTRAST = 10  # of a spectrogram's mean to its median: 1.4 for hiss, 3 for pink noise, hundreds for speech
+CONTRAST = 10  # of a spectrogram's mean to its median: 1.4 for hiss, 3 for pink noise, tens for speech
 
 Mend = tuple[str, str]  # one of the phrases above, and what was done
 
