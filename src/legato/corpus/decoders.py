@@ -150,7 +150,7 @@ def _libsndfile(source: Path | bytes) -> Iterator[Any]:
 
 
 def _with_libsndfile(recording: Recording, source: Path | bytes, file: Any, skip: int) -> Blocks:
-    dtype = np.int16 if file.subtype == "PCM_16" else np.float32
+    dtype = "int16" if file.subtype == "PCM_16" else "float32"
     rate, frames, channels = file.samplerate, file.frames, file.channels
     done = min(skip * rate, frames)
     try:
@@ -158,7 +158,7 @@ def _with_libsndfile(recording: Recording, source: Path | bytes, file: Any, skip
             file.seek(done)
         while done < frames:
             block = np.empty((min(BLOCK // channels, frames - done), channels), dtype)
-            if not (count := file.buffer_read_into(block, block.dtype.name)):
+            if not (count := file.buffer_read_into(block, dtype)):
                 break
             done += count
             yield block[:count], rate
@@ -175,12 +175,13 @@ def _holds_more(file: Any, source: Path | bytes) -> bool:
     """Whether audio follows the end that the header gives, as after a crashed recorder or in chained Ogg."""
     size = len(source) if isinstance(source, bytes) else source.stat().st_size
     plain = file.frames * file.channels * SAMPLE_BYTES.get(file.subtype, 8)
-    if file.format == "FLAC":
+    kind = file.format
+    if kind == "FLAC":
         return size > 1.1 * plain + SPARE_BYTES
-    if file.format != "OGG" and not (file.format in ("WAV", "WAVEX") and size > plain + SPARE_BYTES):
+    if kind != "OGG" and not (kind in ("WAV", "WAVEX") and size > plain + SPARE_BYTES):
         return False
     with _opened(source) as raw:
-        if file.format == "OGG":
+        if kind == "OGG":
             return sum(block.count(b"OggS\0\2") for block in iter(lambda: raw.read(2**22), b"")) > 1
         raw.seek(12)
         while len(chunk := raw.read(8)) == 8:
@@ -192,13 +193,14 @@ def _holds_more(file: Any, source: Path | bytes) -> bool:
 
 def _header_promises_more(file: Any, source: Path | bytes) -> bool:
     """libsndfile shortens the length to what the file holds, and says so only in its log."""
-    if file.format == "NIST":
+    kind = file.format
+    if kind == "NIST":
         with _opened(source) as raw:
             stated = re.search(rb"sample_count -i (\d+)", raw.read(1024))
         return bool(stated and int(stated[1]) > file.frames * file.channels)
-    if file.format == "OGG":
+    if kind == "OGG":
         return "lacks an end-of-stream" in file.extra_info or "without an End-Of-Stream" in file.extra_info
-    short = None if file.format == "FLAC" else SHORT_DATA.search(file.extra_info)
+    short = None if kind == "FLAC" else SHORT_DATA.search(file.extra_info)
     return bool(short and int(short[2]) + 64 < int(short[1]) < PIPED_SIZE)
 
 

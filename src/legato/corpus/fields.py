@@ -56,7 +56,9 @@ SELECTING = {"start", "end", "start_ms", "end_ms", "start_samples", "end_samples
 QWEN_PREFIX = re.compile(r"(?:language +([^<]*))?<asr_text>")
 UNIT_SUFFIX = re.compile(r"(.*\d) *(ms|s|sec|secs|seconds)")
 NUMBER = re.compile(r"[+-]?(\d[\d.,:' \xa0\u202f]*|[.,]\d+)([eE][+-]?\d+)?")
+PLAIN_NUMBER = re.compile(r"[0-9]{1,11}(\.[0-9]*)?")
 THOUSANDS_OR_DECIMAL = re.compile(r"[1-9]\d{0,2},\d{3}")
+ENCODER = json.JSONEncoder(default=str)
 
 Fields = Mapping[str, Any]  # by role
 
@@ -150,6 +152,8 @@ def seconds_of(value: Any, what: str, decimal_comma: bool = False) -> float | No
     """A time as people write it: 61.5, 61,5, 1:01.5, 1,061.5, 61.5s or 1500 ms. None if it is empty."""
     if value is None or value == "":
         return None
+    if isinstance(value, str) and PLAIN_NUMBER.fullmatch(value):  # nearly always, and millions of times
+        return float(value)
     if isinstance(value, timedelta):
         return value.total_seconds()
     written = str(value).strip() if isinstance(value, str | int | float | Decimal | time) else "?"
@@ -199,7 +203,7 @@ def consumed(columns: Mapping[str, Any]) -> list[Any]:
 def extra_of(record: Mapping[Any, Any], used: Container[Any]) -> str | None:
     """The fields that play no role, for a task's own columns."""
     others = {str(key): value for key, value in record.items() if key not in used and value not in (None, "")}
-    return json.dumps(others, default=str) if others else None
+    return ENCODER.encode(others) if others else None
 
 
 def in_split(fields: Fields, reading: Reading) -> bool:

@@ -50,6 +50,7 @@ class Locator:
         self._folder = folder
         self._flattened: dict[str, str] = {}  # the written path of each file that was found by its name alone
         self._has_folders = False  # the root has kept the corpus's folders, so a name alone proves nothing
+        self._last = "", Path()  # the segments of a recording usually stand together
 
     def __call__(self, written: str) -> Path:
         """The first candidate that exists, or else the likeliest, for the message."""
@@ -66,9 +67,17 @@ class Locator:
         return Path(self._bases[0], os.path.expanduser(written))
 
     def find(self, written: str) -> Path | None:
-        return next((Path(name) for name in self._candidates(written) if os.path.isfile(name)), None)
+        if written and written == self._last[0]:
+            return self._last[1]
+        for name in self._candidates(written):
+            if os.path.isfile(name):
+                self._last = written, Path(name)
+                return self._last[1]
+        return None
 
     def _candidates(self, written: str) -> Iterator[str]:
+        if self._root is None and is_audio_name(written) and not written.startswith("~"):
+            yield os.path.join(self._bases[0], written)  # nearly always the only one that is needed
         for name in _spellings(written):
             if self._root is not None:
                 yield from self._under_root(self._root, name)
@@ -105,7 +114,7 @@ def _local_names(written: str) -> Iterator[str]:
 def _spellings(written: str) -> Iterator[str]:
     """As written; with Windows' backslashes turned; with accents as macOS and Linux store them; suffixed."""
     if is_audio_name(written):
-        yield os.path.expanduser(written)  # nearly always the only one that is needed
+        yield os.path.expanduser(written)
     turned = os.path.expanduser(written.replace("\\", "/"))
     forms = dict.fromkeys([turned, *(unicodedata.normalize(form, turned) for form in ("NFC", "NFD"))])
     for suffix in [""] if is_audio_name(written) else [".wav", "", *SUFFIXES[1:8]]:

@@ -4,13 +4,18 @@ import pickle
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import fields
+from functools import lru_cache
 from itertools import groupby
+from operator import attrgetter
 
 from legato.corpus.rows import Rejected, Row, Rows
 
 FEWEST_ROWS, MOST_ROWS = 16, 2048  # in a block, which becomes a shard and is what a killed pack loses
 USUAL_BLOCKS = 64  # enough to keep many cores busy on a small corpus
 EMBEDDED_BYTES = 2**25  # of audio that a block may hold in memory
+OWN_FIELDS = [field.name for field in fields(Row) if field.name not in ("file", "audio")]
+_own_fields = attrgetter(*OWN_FIELDS)
 
 Job = list[tuple[int, Row | Rejected]]  # the rows of one recording, with their positions in the corpus
 Block = list[Job]
@@ -33,16 +38,27 @@ def blocks(rows: Rows, count: int) -> Iterator[Block]:
 
 def _jobs(rows: Rows) -> Iterator[Job]:
     """Segments wait on disk until all are known, so a recording is decoded once wherever its rows stand."""
+    # The rows of a recording share its paths, which are slow to pickle.
+    name_of = lru_cache(16)(ascii)
+    pickled = lru_cache(16)(pickle.dumps)
+    unpickled = lru_cache(16)(pickle.loads)
     with closing(sqlite3.connect("")) as spool:  # a private temporary file, so its pickles are Legato's own
-        spool.execute("CREATE TABLE segments (position INTEGER PRIMARY KEY, recording, row)")
+        spool.execute("CREATE TABLE segments (position INTEGER PRIMARY KEY, recording, paths, fields)")
         for position, row in enumerate(rows):
             if isinstance(row, Row) and row.is_segment and row.audio.content is None:
-                values = position, ascii(row.audio), pickle.dumps(row)
-                spool.execute("INSERT INTO segments VALUES (?, ?, ?)", values)
+                own = pickle.dumps(_own_fields(row))
+                values = position, name_of(row.audio), pickled((row.file, row.audio)), own
+                spool.execute("INSERT INTO segments VALUES (?, ?, ?, ?)", values)
             else:
                 yield [(position, row)]
-        query = (
-            "SELECT min(position) OVER (PARTITION BY recording), position, row FROM segments ORDER BY 1, 2"
+        found = spool.execute(
+            "SELECT min(position) OVER (PARTITION BY recording), position, paths, fields FROM segments "
+            "ORDER BY 1, 2"
         )
-        for _, segments in groupby(spool.execute(query), key=lambda segment: segment[0]):
-            yield [(position, pickle.loads(row)) for _, position, row in segments]
+        for _, segments in groupby(found, key=lambda segment: segment[0]):
+            job: Job = []
+            for _, position, paths, own in segments:
+                file, audio = unpickled(paths)
+                named = dict(zip(OWN_FIELDS, pickle.loads(own), strict=True))
+                job.append((position, Row(file=file, audio=audio, **named)))
+            yield job

@@ -1,6 +1,5 @@
 """Finds doubtful clips from the index alone, with arithmetic on whole columns."""
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from legato.corpus.mending import SILENT_SWING
-from legato.errors import LegatoError
-from legato.store import layout
+from legato.store.mends import read_mends
 from legato.store.mix import Mix
 
 HEAVY_CLIPPING = 0.02  # of the samples
@@ -57,25 +55,19 @@ def faults(clips: Mix, transcribed: bool, valid: Mix | None = None) -> Iterator[
         lambda n: f"{stated[n]:.2f} s stated, {seconds[n]:.2f} s decoded",
     )
     yield _duplicates(clips)
-    yield from mends(clips)
+    yield from _mends(clips)
     if valid is not None:
         both = np.isin(clips.numbers("checksum"), valid.numbers("checksum"))
         yield Fault("in both training and validation", both, False)
 
 
-def mends(clips: Mix) -> Iterator[Fault]:
+def _mends(clips: Mix) -> Iterator[Fault]:
     """The clips whose audio packing had to mend, and what it did."""
     details: dict[str, dict[int, str]] = {}
     first = 0
     for store in clips.stores:
-        path = store.path / layout.MENDED
-        try:
-            for mend in map(json.loads, path.read_bytes().splitlines() if path.exists() else ()):
-                details.setdefault(mend["reason"], {})[first + range(len(store))[mend["clip"]]] = mend[
-                    "detail"
-                ]
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise LegatoError(f"{path} is damaged. Remove it; the store is whole without it.") from error
+        for reason, own in read_mends(store).items():
+            details.setdefault(reason, {}).update({first + clip: detail for clip, detail in own.items()})
         first += len(store)
     for reason, by_position in details.items():
         mask = np.zeros(len(clips), bool)

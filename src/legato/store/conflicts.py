@@ -1,7 +1,6 @@
 """Clips that have the same samples and different transcripts. Many of them mean that a corpus is misread."""
 
 import numpy as np
-import pyarrow.compute as pc
 
 from legato.corpus.mending import SILENT_SWING
 from legato.errors import LegatoError
@@ -55,6 +54,8 @@ def _conflicts(store: Store) -> tuple[np.ndarray, np.ndarray]:
     repeated = ordered[1:][ordered[1:] == ordered[:-1]]
     if not len(repeated):
         return repeated, repeated
+    import pyarrow.compute as pc  # 8 MB, which most packs never need
+
     suspects = np.flatnonzero(np.isin(checksums, repeated) & (store.numbers("swing") >= SILENT_SWING))
     _, first, group = np.unique(checksums[suspects], return_index=True, return_inverse=True)
     letters = pc.replace_substring_regex(pc.utf8_lower(store.column("text").take(suspects)), r"[\pP\pZ]", "")

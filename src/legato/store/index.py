@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from legato.errors import LegatoError
-from legato.files import atomic, file_hash, write_json
+from legato.files import atomic, file_hash, write_text
 from legato.store import layout
+from legato.store.mends import mend_lines
 from legato.store.parts import part_path
 from legato.store.survey import Survey
 
@@ -35,7 +36,7 @@ def write_index(folder: Path, blocks: int, survey: Survey) -> None:
             good = table.filter(table["reason"].is_null())
             bad = table.filter(table["reason"].is_valid()).select(PROBLEM)
             rejected.writelines(json.dumps(problem) + "\n" for problem in bad.to_pylist())
-            mended.writelines(_mends(good, clips))
+            mended.writelines(mend_lines(good["detail"], clips))
             index.write_table(good.select(layout.SCHEMA.names).combine_chunks())
             digest.update(good["digest"].to_numpy().astype("<u8").tobytes())
             extras.update("".join(f"{one}\n" for one in good["extra"].to_pylist()).encode())
@@ -65,15 +66,7 @@ def write_index(folder: Path, blocks: int, survey: Survey) -> None:
         "index_hash": file_hash(folder / layout.INDEX),
         "shard_bytes": [shard.stat().st_size for shard in shards],
     }
-    write_json(folder / layout.HEADER, header)
-
-
-def _mends(clips: Any, first: int) -> Iterator[str]:
-    """A JSON line for each thing that was done to the audio of these clips, of which `first` is the first."""
-    if clips["detail"].null_count < len(clips):
-        for position, mends in enumerate(clips["detail"].to_pylist(), first):
-            for reason, detail in json.loads(mends or "[]"):
-                yield json.dumps({"clip": position, "reason": reason, "detail": detail}) + "\n"
+    write_text(folder / layout.HEADER, json.dumps(header, indent=1, ensure_ascii=False) + "\n")
 
 
 def _read(folder: Path, number: int) -> Any:

@@ -13,9 +13,8 @@ from legato.errors import LegatoError, suggestion
 from legato.files import read_versioned
 from legato.progress import amount, log, plural
 from legato.store import cache, earlier, layout
-from legato.store.checks import mends
 from legato.store.conflicts import warn_of_conflicts
-from legato.store.mix import Mix
+from legato.store.mends import read_mends
 from legato.store.reader import Store
 from legato.store.survey import Survey
 from legato.store.workshop import Workshop
@@ -87,7 +86,7 @@ def _packed(survey: Survey, target: Path, where: Place) -> Store:
     store = _store_of(survey, target)
     if fresh and where.rank == 0:
         log.info(f"Packed {plural(len(store), 'clip')} ({amount(store.total_seconds)}) of {survey.name}")
-        if mended := ", ".join(f"{fault.reason} ({fault.mask.sum():,})" for fault in mends(Mix(store))):
+        if mended := ", ".join(f"{reason} ({len(clips):,})" for reason, clips in read_mends(store).items()):
             log.warning(f"Mended audio in {survey.name}: {mended}. `legato inspect` lists the clips.")
         warn_of_conflicts(store)
     if where.rank == 0 and (reasons := Counter(entry["reason"] for entry in store.rejections())):
