@@ -277,6 +277,7 @@ def test_other_toolkits_columns_are_known(folder, lines, language):
     [
         (["audio,words", "a.wav,3", "b.wav,12"], "'words' holds values such as '3'"),
         ([dumps(source="a.wav", target=3)], "'target' holds values"),
+        ([dumps(audio_filepath="a.wav", words=3)], "'words' holds values"),
         ([dumps(wav="a.wav", txt="a.txt")], "'txt' holds values"),
         (["audio\tsrc_text\ttgt_text", "a.wav\tyes\tja"], "--column text=NAME"),
         (["u long.wav 1.0 3.0 open the gate"], "two numbers after each path"),

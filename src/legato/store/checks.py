@@ -55,13 +55,13 @@ def faults(clips: Mix, transcribed: bool, valid: Mix | None = None) -> Iterator[
         lambda n: f"{stated[n]:.2f} s stated, {seconds[n]:.2f} s decoded",
     )
     yield _duplicates(clips)
-    yield from _mends(clips)
+    yield from mends(clips)
     if valid is not None:
         both = np.isin(clips.numbers("checksum"), valid.numbers("checksum"))
         yield Fault("in both training and validation", both, False)
 
 
-def _mends(clips: Mix) -> Iterator[Fault]:
+def mends(clips: Mix) -> Iterator[Fault]:
     """The clips whose audio packing had to mend, and what it did."""
     details: dict[str, dict[int, str]] = {}
     first = 0

@@ -41,6 +41,7 @@ def write_index(folder: Path, blocks: int, survey: Survey) -> None:
             digest.update(good["digest"].to_numpy().astype("<u8").tobytes())
             extras.update("".join(f"{one}\n" for one in good["extra"].to_pylist()).encode())
             clips, samples = clips + len(good), samples + int(good["samples"].to_numpy().sum())
+    pa.default_memory_pool().release_unused()
     if not clips:
         raise LegatoError(_nothing_usable(folder, survey))
     if not (folder / layout.MENDED).stat().st_size:
@@ -88,6 +89,7 @@ def _in_order(folder: Path, blocks: int, survey: Survey) -> Iterator[Any]:
             positions = (part := _read(folder, number))["position"].to_numpy()
             pieces.append(part.filter((positions >= first) & (positions < first + BATCH)))
         yield pa.concat_tables(pieces).sort_by("position")
+        pa.default_memory_pool().release_unused()  # Arrow would keep each batch's memory
 
 
 def _nothing_usable(folder: Path, survey: Survey) -> str:

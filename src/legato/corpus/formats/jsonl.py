@@ -42,7 +42,7 @@ def read(path: Path, reading: Reading) -> Rows:
     return read_records(path, reading, resolve)
 
 
-def require_columns(path: Path, reading: Reading) -> None:
+def require_columns(path: Path, reading: Reading, may_lack_text: bool = False) -> None:
     """Refuse a file whose first records leave the audio or the text in doubt."""
     flattener = Flattener(reading)
     keys: dict[str, None] = {}
@@ -53,7 +53,7 @@ def require_columns(path: Path, reading: Reading) -> None:
             keys |= dict.fromkeys(record)
             if key := flattener.columns(record).get("text"):
                 texts.setdefault(key, []).append(record[key])
-    if keys:
+    if keys and not may_lack_text:
         require(recognise(list(keys), reading), list(keys), path, reading)
     for key, values in texts.items():
         require_words(key, values, path, reading)

@@ -22,8 +22,7 @@ def matches(path: Path, reading: Reading) -> bool:
 
 def read(path: Path, reading: Reading) -> Rows:
     locate = Locator(path, reading)
-    if reading.corpus.columns:  # otherwise the text may be missing, as in a manifest of noises
-        require_columns(path, reading)
+    require_columns(path, reading, may_lack_text=not reading.corpus.columns)  # as in a manifest of noises
 
     def resolve(record: Record, fields: dict[str, Any]) -> Recording:
         if "text" not in fields and "text_filepath" in record:
