@@ -243,6 +243,16 @@ def test_splits_of_a_layout_are_picked_and_never_merged(tmp_path):
     assert {row.file.parent.name for row in rows(f"{saved.parent}#other")} == {"other"}
 
 
+def test_a_saved_dataset_gives_no_counts_as_texts_and_no_split_that_it_lacks(tmp_path):
+    table = pa.table({"audio": [{"bytes": encoded(AUDIO[0]), "path": "a"}], "words": [12]})
+    with pa.ipc.new_file(str(tmp_path / "a.arrow"), table.schema) as writer:
+        writer.write_table(table)
+    with pytest.raises(LegatoError, match="column 'words' holds"):
+        rows(tmp_path)
+    with pytest.raises(LegatoError, match="no column of splits"):
+        rows(f"{tmp_path}/a.arrow#train")
+
+
 def test_a_damaged_or_incomplete_saved_dataset_is_named(tmp_path):
     saved = arrow(tmp_path)
     shard = saved.parent / "train" / "data-00001-of-00002.arrow"

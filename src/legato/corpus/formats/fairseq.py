@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
 
+from legato.corpus.fields import NUMBER
 from legato.corpus.lines import first_lines, numbered_lines, open_text
 from legato.corpus.lists import cells_of, filled_lines, misshapen, mostly
 from legato.corpus.paths import Locator, is_audio_name, stem
@@ -17,7 +18,10 @@ LABELS = ".wrd", ".ltr"  # the best first
 
 
 def matches(path: Path, reading: Reading) -> bool:
-    return mostly(path, reading, _is_row) and bool(_labels(path) or _root(path, reading))
+    if _labels(path):
+        return mostly(path, reading, _is_row)
+    is_counted = mostly(path, reading, lambda line: _is_row(line) and line[-1].isdecimal())
+    return is_counted and bool(_root(path, reading))
 
 
 def read(path: Path, reading: Reading) -> Rows:
@@ -39,9 +43,9 @@ def read(path: Path, reading: Reading) -> Rows:
         else:
             number, line = entry
             try:
-                if not _is_row(line):
-                    raise misshapen(line, "a path and a count of samples")
                 written = cells_of(line, "\t")[0]
+                if not is_audio_name(written):
+                    raise misshapen(line, "a path and a count of samples")
                 rooted = str(Path(root, written))
                 audio = locate.find(rooted) or locate.find(written) or locate(rooted)
                 yield Row(path, number, stem(written), Recording(audio), text)
@@ -50,8 +54,8 @@ def read(path: Path, reading: Reading) -> Rows:
 
 
 def _is_row(line: str) -> bool:
-    cells = cells_of(line, "\t")
-    return len(cells) == 2 and is_audio_name(cells[0]) and cells[1].isdecimal()
+    cells = cells_of(line, "\t", 2)
+    return len(cells) == 2 and is_audio_name(cells[0]) and bool(NUMBER.fullmatch(cells[1] or "0"))
 
 
 def _labels(path: Path) -> Path | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from legato.corpus import limits
 from legato.corpus.archives import damaged, members
 from legato.corpus.compression import open_bytes
+from legato.corpus.fields import NUMBER, claimed
 from legato.corpus.lists import cells_of, extra, misshapen, mostly, read_lines
 from legato.corpus.paths import Locator, is_audio_name, stem
 from legato.corpus.rows import Recording, Rejected, Row, Rows
@@ -26,7 +27,11 @@ def matches(path: Path, reading: Reading) -> bool:
 
 def _fits(line: str) -> bool:
     cells = cells_of(line, "\t", 7)
-    return len(cells) == 7 and cells[0].isdecimal() and is_audio_name(cells[1]) and cells[5].isdecimal()
+    return _has_shape(cells) and all(NUMBER.fullmatch(cells[position]) for position in (0, 5))
+
+
+def _has_shape(cells: list[str]) -> bool:
+    return len(cells) == 7 and is_audio_name(cells[1])
 
 
 def read(path: Path, reading: Reading) -> Rows:
@@ -43,13 +48,14 @@ def _parser(path: Path, locate: Locator) -> Callable[[int, str], Row]:
     language = USUAL_CODES.get(locale[1], locale[1]) if locale else None
 
     def parse(number: int, line: str) -> Row:
-        if not _fits(line):
+        cells = cells_of(line, "\t", 7)
+        if not _has_shape(cells):
             raise misshapen(line, "a sentence's number, a file, three texts, a count of samples and a gender")
-        sentence, written, raw, text, _, samples, gender = cells_of(line, "\t", 7)
+        sentence, written, raw, text, _, samples, gender = cells
         audio = Recording(locate.find(written) or locate.find(f"{path.stem}/{written}") or locate(written))
         others = extra(language=language, raw_transcription=raw, gender=gender, sentence_id=sentence)
         return Row(
-            path, number, stem(written), audio, text or raw, stated=float(samples) / RATE, extra=others
+            path, number, stem(written), audio, text or raw, stated=claimed(samples, 1 / RATE), extra=others
         )
 
     return parse

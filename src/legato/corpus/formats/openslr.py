@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from legato.corpus.formats import ljspeech
 from legato.corpus.lists import cells_of, misshapen, mostly, read_lines
 from legato.corpus.paths import Locator, is_audio_name, stem
 from legato.corpus.rows import Recording, Row, Rows
@@ -36,6 +37,8 @@ def _fields(path: Path, line: str) -> tuple[str, str | None, str] | None:
 
 
 def read(path: Path, reading: Reading) -> Rows:
+    if path.stem.lower() != WITH_SPEAKERS and ljspeech.matches(path, reading):  # the names lead to the audio
+        return ljspeech.read(path, reading)
     locate = Locator(path, reading, "wavs")
     folders = sorted(child.name for child in path.parent.iterdir() if child.is_dir())[:20]
 

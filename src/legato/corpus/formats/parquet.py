@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,16 @@ import soundfile
 
 from legato.corpus import limits
 from legato.corpus.compression import first_bytes
-from legato.corpus.fields import build_row, consumed, extra_of, in_split, recognise, require, text_of
+from legato.corpus.fields import (
+    build_row,
+    consumed,
+    extra_of,
+    in_split,
+    recognise,
+    require,
+    require_words,
+    text_of,
+)
 from legato.corpus.paths import Locator
 from legato.corpus.rows import BadRow, Recording, Rows
 from legato.corpus.source import Reading
@@ -42,7 +52,12 @@ def read_columns(path: Path, schema: Any, records: Records, locate: Locator, rea
     """The rows of any file with an Arrow schema. `records` reads the columns that it is asked for."""
     columns = _columns(schema, path, reading)
     others = [field.name for field in schema if _is_plain(field.type)]
-    for line, record in enumerate(records(list(dict.fromkeys([*columns.values(), *others]))), 1):
+    if reading.split is not None and "split" not in columns:
+        raise LegatoError(f"{path} has no column of splits, so #{reading.split} picks nothing. Drop it.")
+    remaining = records(list(dict.fromkeys([*columns.values(), *others])))
+    first = list(islice(remaining, BATCH))
+    require_words(columns["text"], [record[columns["text"]] for record in first], path, reading)
+    for line, record in enumerate(chain(first, remaining), 1):
         fields = {role: record[name] for role, name in columns.items()}
         fields["extra"] = extra_of(record, consumed(columns))
         fields["columns"] = columns
