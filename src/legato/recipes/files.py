@@ -95,7 +95,7 @@ def parse_overrides(words: Iterable[str]) -> Keys:
         if not (key and equals):
             raise LegatoError(f"Expected KEY=VALUE, such as train.steps=1000, and got {word!r}.")
         try:
-            keys[key] = _load(value, f"The value of {key}")
+            keys[key] = load_yaml(value, f"The value of {key}")
         except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise LegatoError(f"The value in {word!r} is not valid YAML.") from error
     return keys
@@ -115,7 +115,7 @@ def _locate(recipe: str | os.PathLike[str], folder: Path) -> Path:
 
 def parse(path: Path) -> Mapping[Any, Any]:
     try:
-        content = _load(path.read_bytes(), str(path))
+        content = load_yaml(path.read_bytes(), str(path))
     except OSError as error:
         raise LegatoError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:
@@ -128,7 +128,7 @@ def parse(path: Path) -> Mapping[Any, Any]:
     return content
 
 
-def _load(text: str | bytes, name: str) -> Any:
+def load_yaml(text: str | bytes, name: str) -> Any:
     """YAML, once its values are counted: a few lines of nested aliases can stand for billions."""
     waiting = [yaml.compose(text, yaml.SafeLoader)]
     count = 0

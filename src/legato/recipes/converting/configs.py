@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from legato.errors import LegatoError
-from legato.recipes.files import _load as load_yaml
+from legato.recipes.files import load_yaml
 
 MOST_MENDED = 20  # lines; a file with more bad ones is not a config with a slip in it
 JSON_SETTING = re.compile(r'(\s*"[^"]*"\s*:\s*)([^\s{\[].*?)(\s*,?\s*)')

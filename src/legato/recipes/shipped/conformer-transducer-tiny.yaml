@@ -6,3 +6,4 @@ model:
   text: {tokenizer: characters}
   predictor: {embedding: 48, width: 32, dropout: 0.3}
   joint: 128
+optimizer: {muon_every: 1}
