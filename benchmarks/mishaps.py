@@ -5,7 +5,6 @@ import os
 import random
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -19,6 +18,7 @@ from pathlib import Path
 import psutil
 
 import legato
+from benchmarks.forked import Command
 from benchmarks.common import announce, corpus, print_table, scratch
 
 STEPS = 40
@@ -40,7 +40,7 @@ class Scene:
     """A run under way, in a folder that holds `run/` and its own copy of the store."""
 
     folder: Path
-    process: subprocess.Popen
+    process: Command
     draw: random.Random
 
     def shard(self) -> Path:
@@ -108,7 +108,7 @@ class Trials:
 
     def run_undisturbed(self, ranks: int) -> None:
         folder = self._prepared(f"undisturbed-{ranks}")
-        if self._start(folder, ranks).wait():
+        if _ended(self._start(folder, ranks)) != 0:
             raise RuntimeError((folder / "log").read_text())
         self._undisturbed[ranks] = _last_weights(folder)
 
@@ -138,28 +138,13 @@ class Trials:
     def _prepared(self, name: str) -> Path:
         return shutil.copytree(self._train, self._folder / name / "store").parent
 
-    def _start(self, folder: Path, ranks: int) -> subprocess.Popen:
+    def _start(self, folder: Path, ranks: int) -> Command:
         words = ["train", "conformer-ctc-tiny", "--train", "store", "--valid", self._valid, "--out", "run"]
         words += ["--ranks", str(ranks), *(f"{key}={value}" for key, value in SETTINGS.items())]
-        with (folder / "log").open("a") as log:
-            return subprocess.Popen(
-                [sys.executable, "-m", "legato", *words],
-                cwd=folder,
-                stdout=log,
-                stderr=log,
-                env=os.environ | {"OMP_NUM_THREADS": "1"},
-                start_new_session=True,
-                preexec_fn=_hear_signals,
-            )
+        return Command(list(map(str, words)), folder)
 
 
-def _hear_signals() -> None:
-    """A background job hands them on as ignored."""
-    for number in signal.SIGHUP, signal.SIGINT:
-        signal.signal(number, signal.SIG_DFL)
-
-
-def _await_step(folder: Path, process: subprocess.Popen, step: int) -> int:
+def _await_step(folder: Path, process: Command, step: int) -> int:
     while process.poll() is None:
         with suppress(FileNotFoundError):
             if (rows := (folder / "run/metrics.jsonl").read_bytes().count(b"\n")) >= step:
@@ -168,16 +153,15 @@ def _await_step(folder: Path, process: subprocess.Popen, step: int) -> int:
     return 0
 
 
-def _ended(process: subprocess.Popen) -> int | None:
+def _ended(process: Command) -> int | None:
     """The exit status, or None after a hang. No process of the job is left."""
-    try:
-        return process.wait(PATIENCE)
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        time.sleep(0.2)
+    deadline = time.monotonic() + PATIENCE
+    while (status := process.poll()) is None and time.monotonic() < deadline:
+        time.sleep(0.02)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    time.sleep(0.2)  # for the ranks to die, and let go of the run's lock
+    return status
 
 
 def _judge(folder: Path, status: int | None, reached: int) -> str | None:
@@ -196,6 +180,12 @@ def _last_weights(folder: Path) -> bytes:
     return (folder / f"run/checkpoints/step-{STEPS:08}/weights.safetensors").read_bytes()
 
 
+def _few(manifest: Path, folder: Path) -> Path:
+    path = folder / manifest.name
+    path.write_text("".join(manifest.read_text().splitlines(keepends=True)[:8]))
+    return path
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--count", type=int, default=200)
@@ -203,10 +193,12 @@ def main() -> None:
     options = parser.parse_args()
     announce(f"{options.count} mishaps: a very small Conformer on AN4, {STEPS} steps", "torch")
     kinds = list(MISHAPS)
-    cases = [(kinds[seed // 2 % len(kinds)], 1 + seed % 2, seed) for seed in range(options.count)]
+    cases = [(kinds[seed % len(kinds)], 2 if seed % 4 == 0 else 1, seed) for seed in range(options.count)]
     with scratch() as folder, ThreadPoolExecutor(options.jobs) as pool:
         train = legato.pack(corpus("an4/test.jsonl"), folder / "train").path
-        valid = legato.pack(corpus("an4/valid.jsonl"), folder / "valid").path
+        valid = legato.pack(
+            _few(corpus("an4/valid.jsonl"), folder), folder / "valid", audio_root=corpus("an4")
+        ).path
         trials = Trials(folder, train, valid)
         list(pool.map(trials.run_undisturbed, (1, 2)))
         results = defaultdict(list)
