@@ -9,9 +9,12 @@ TITLES = {
     "drs": "doctors", "esq": "esquire", "etc": "et cetera", "gen": "general", "hon": "honorable",
     "jr": "junior", "lt": "lieutenant", "ltd": "limited", "maj": "major", "mr": "mister", "mrs": "misess",
     "mt": "mount", "prof": "professor", "rd": "road", "rev": "reverend", "sgt": "sergeant", "vs": "versus",
+    "feb": "february", "apr": "april", "aug": "august", "sept": "september", "oct": "october",
+    "nov": "november", "dec": "december",
 }  # fmt: skip
 # What each says before a name, and after one.
 TWO_WAYS = {"st": ("saint", "street"), "dr": ("doctor", "drive"), "ft": ("fort", "feet")}
+OPENERS = "A|And|At|But|He|His|Her|I|In|It|On|She|That|The|Then|There|They|This|We|When|You"  # of sentences
 UNITS = {
     "ft": ("foot", "feet"), "yd": ("yard", "yards"), "mi": ("mile", "miles"), "oz": ("ounce", "ounces"),
     "lb": ("pound", "pounds"), "lbs": ("pound", "pounds"), "mph": ("mile per hour", "miles per hour"),
@@ -35,11 +38,13 @@ class English(Speller):
     def abbreviations(self, text: str) -> str:
         text = re.sub(rf"(?i){START}({NUMBER.pattern}) ?({'|'.join(UNITS)})(?!\w)(\.?)", self._measure, text)
         text = re.sub(rf"(?ai)\b({'|'.join([*TITLES, *TWO_WAYS])})\.(?!\w)", self._title, text)
+        text = re.sub(r"\bJan\.(?= \d)", "january", text)  # elsewhere it is a name
         text = re.sub(r"\bNo\. ?(?=\d)|(?<!\S)#(?=\d)", "number ", text)
         text = re.sub(r"(?<!\d)(?<!\d )%", " percent", text)
         return text.translate(SIGNS)
 
     def special_numbers(self, text: str) -> str:
+        text = re.sub(r"(?<=\d)-(?=[$£€]\d)", " to ", text)
         text = re.sub(r"(?<![\w.-])[-\u2212](?=[$£€]?\d)", "minus ", text)
         text = re.sub(r"(?<!\S)\.(\d+)", lambda found: f"point {' '.join(found[1])}", text)
         text = re.sub(
@@ -48,6 +53,7 @@ class English(Speller):
         text = re.sub(rf"(?:{START}|')(1[1-9]\d0|20\d0|[1-9]0)'?s\b", self._decade, text)
         text = re.sub(rf"(?i){START}(\d{{1,6}}(?:,\d{{3}})?)(?:st|nd|rd|th)\b", self._ordinal, text)
         text = re.sub(r"(?i)(?<=\d)(?=[ap]\.?m\b)", " ", text)
+        text = re.sub(rf"(?i){START}(\d\d?)\.(?=[0-5]\d [ap]\.?m\b)", r"\1:", text)
         text = re.sub(rf"(?i){START}([01]?\d|2[0-4]):([0-5]\d){END}(?=( [ap]\.?m\b)?)", self._time, text)
         text = re.sub(rf"{START}(\d{{1,4}})-(\d{{1,4}}){END}", self._range, text)
         text = re.sub(rf"{START}({YEAR}){END}(?! ?%)", lambda found: self.words(int(found[1]), "year"), text)
@@ -70,9 +76,12 @@ class English(Speller):
         if short in TITLES:
             return TITLES[short] + stop
         title, place = TWO_WAYS[short]
+        if re.match(rf" (?:{OPENERS})\b", after):
+            return place + "."
         name_follows = bool(re.match(r" [A-Z](?!\b)", after))
-        # A capital at the start of a sentence shows no name.
-        name_precedes = bool(re.search(r"[^.!?] [A-Z]\w* $|\d(?:st|nd|rd|th) $", before))
+        # A capital at the start of a sentence shows a name only if no other follows.
+        capital = r"[^.!?] [A-Z]\w* $" if name_follows else rf"\b(?!(?:{OPENERS}) )[A-Z]\w* $"
+        name_precedes = bool(re.search(rf"{capital}|\d(?:st|nd|rd|th) $", before))
         if not re.match(r" \w", after) or (name_precedes and not name_follows):
             return place + stop
         if name_precedes or not (name_follows or short == "dr"):

@@ -26,6 +26,7 @@ SPACED_NUMBER = re.compile(r"(?<![\d.,])(?<!\d )[1-9]\d{0,2}(?: \d{3}){1,3}(?! ?
 SIGN = r"[$¢£¥\u20a0-\u20c0%‰°§№#=+\u00d7÷±\u2212ªº]"
 SIGN_BEFORE = re.compile(rf"(?:{SIGN} ?|(?<![\w-])-)$")
 SIGN_AFTER = re.compile(rf" ?{SIGN}")
+UNIT_AFTER = re.compile(r"[ -](?:[ckm]?m|[km]?g|ml|ft|lbs?|Mio|Mrd|км|кг|см)(?![\w'])| in\.(?= [a-z])")
 FRACTION_OR_POWER = re.compile("[¼-¾\u2150-\u215e²³]")
 ROMAN = re.compile(r"\b[^\W\d_]+[a-z] [IVX]{2,6}\b")
 AROUND = 20  # characters that are looked at on each side of a number
@@ -121,9 +122,9 @@ class Speller:
         """What makes a number an ordinal, a measure, or something else than a count."""
         if _is_spaced_letter(after[:1]) and self.language != "ko":
             return re.match(r"\w+", after)
-        if self.language in DOT_ORDINALS and len(written) <= 3:
+        if self.language in DOT_ORDINALS and len(written) <= 3 and after.startswith("."):
             return re.match(r"\. ?\w+", after)
-        return None
+        return UNIT_AFTER.match(after)
 
     def inflects(self, written: str, after: str) -> bool:
         ends_in_one = written.endswith("1") and bool(re.match(r" \w", after))
