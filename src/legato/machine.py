@@ -3,13 +3,17 @@
 import ctypes
 import os
 import platform
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+HEAP_SLACK = 2**28  # bytes by which resident memory may grow before the heap is trimmed
+HEAP_SECONDS = 2.0  # between looks at it
 
 
 def granted_cores() -> int:
@@ -65,3 +69,43 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
         libc.mallopt(mmap_threshold, 2**28)
+
+
+class HeapTrimmer:
+    """Gives the holes in glibc's heap back to the system, each time that resident memory has grown.
+
+    oneDNN keeps small blocks for every new shape. They land between the large ones, whose holes are then
+    too short for the next shape: the heap grows by gigabytes, while what is in use stays the same.
+    """
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._needed: int | None = None  # resident bytes at the first look after a trim
+
+    def look(self) -> None:
+        resident = self._process.memory_info().rss
+        if self._needed is None:
+            self._needed = resident
+        elif resident > self._needed + HEAP_SLACK:
+            ctypes.CDLL(None).malloc_trim(0)
+            self._needed = None
+
+
+@contextmanager
+def trimmed_heap() -> Iterator[None]:
+    """Keep a `HeapTrimmer` looking, from a thread. A run whose memory is steady pays nothing."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    done = threading.Event()
+
+    def watch() -> None:
+        trimmer = HeapTrimmer()
+        while not done.wait(HEAP_SECONDS):
+            trimmer.look()
+
+    threading.Thread(target=watch, name="legato-heap", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

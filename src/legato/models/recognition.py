@@ -218,7 +218,9 @@ class RecognitionTask(ShippedTask):
         blocks = (block.cpu().numpy() for block in audio.split(round(USUAL_SECONDS * self.sample_rate)))
         texts = []
         for _, piece in pauses.pieces(blocks, self.sample_rate, longest, slack=1):
-            part = torch.tensor(piece[None], device=audio.device)
+            # Of two lengths an octave: a CPU keeps kernels for each shape, and they fragment its heap.
+            grain = 1 << max(0, len(piece).bit_length() - 2)
+            part = torch.tensor(np.pad(piece, (0, -len(piece) % grain))[None], device=audio.device)
             length = torch.tensor([len(piece)], device=audio.device)
             texts.append(decode(*self.listen(part, length))[0].text)
         return " ".join(texts)

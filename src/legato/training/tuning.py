@@ -9,7 +9,7 @@ import torch
 
 from legato.distributed.world import World
 from legato.files import cache_folder
-from legato.machine import keep_freed_memory
+from legato.machine import keep_freed_memory, trimmed_heap
 from legato.ops.attention import without_cudnn_attention
 
 RESERVE = 0.05  # of a GPU's memory, for what allocates outside PyTorch: cuFFT, cuBLAS, Triton and NCCL
@@ -28,6 +28,8 @@ def tuned_for_training(world: World) -> Iterator[None]:
         if world.device.type == "cuda":
             _let_segments_grow()
             held.enter_context(_memory_reserve(world.device))
+        else:
+            held.enter_context(trimmed_heap())
         yield
 
 
