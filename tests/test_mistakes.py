@@ -68,6 +68,11 @@ def test_ids_transcripts_and_file_names_reach_no_terminal_raw(manifest, tmp_path
         shown.encode()
 
 
+def test_a_path_that_is_not_utf8_gets_a_message(manifest, tmp_path, cli):
+    result = cli("pack", manifest, "--out", tmp_path / os.fsdecode(b"caf\xe9") / "store")
+    assert result.code == 2 and "caf\\udce9" in result.err and "not UTF-8" in result.err
+
+
 def test_a_subtitle_stays_one_line():
     assert subtitles([Word("a\x1b\n\n2-->", 0, 1)]).splitlines()[2:] == ["a\\x1b\\n\\n2->"]
 

@@ -1,6 +1,7 @@
 """A trained synthesiser, ready to speak and to be scored."""
 
 import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,8 @@ class Voice:
         """
         if not isinstance(task := self.task, Synthesiser):
             raise LegatoError("A DVAE only turns speech into codes. Train xtts with it as --init, to speak.")
+        if re.search("[\ud800-\udfff]", text):
+            raise LegatoError(f"The text {text[:80]!r} is not UTF-8. Give it in UTF-8, or on standard input.")
         if not (pieces := cleaned_sentences(text, partial(_cleaned, task), self._longest)):
             raise LegatoError(f"There is nothing to say in {text[:80]!r}: it has no letters or digits.")
         reference = None if voice is None else self._reference(voice, voice_rate)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from typing import Annotated
 
@@ -81,6 +82,13 @@ def main() -> None:
 
         print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(1)
+    except UnicodeEncodeError as error:  # Arrow and JSON take no path that is not UTF-8
+        if not re.match("[\udc80-\udcff]", error.object[error.start]):
+            raise
+        before = re.split('["\n]', error.object[: error.start])[-1]
+        name = before + re.split('["\n/]', error.object[error.start :])[0]
+        print_error(f"The name {name[-200:]!r} is not UTF-8. Rename it, or link to it.")
+        sys.exit(2)
     except OSError as error:
         where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
         print_error(f"{error.strerror or error}{where}.")
