@@ -27,7 +27,7 @@ from legato.text.tokenizers import Characters
 MODEL = Path(__file__).parent / "data" / "version-1" / "run"
 NASTY = "a\x1b[2J\nError: b"
 # Of these keys any value works, or a model's own sizes cut it down.
-UNBOUNDED = "limits.", "top_k", "trim_db", "time_frames", "frequency_bins", "relu_clip", "pieces", "layers.0"
+UNBOUNDED = "limits.", "top_k", "trim_db", "time_frames", "frequency_bins", "pieces"
 
 
 @pytest.mark.parametrize("name", ["runs/typo", "exp2/whisper", "mine/model", "a/best.ckpt"])
@@ -87,7 +87,7 @@ def test_every_size_of_a_model_has_a_bound(name):
     for key, value in flatten(load_recipe(name).model.model_dump(), "model."):
         if type(value) in (int, float) and not any(part in key for part in UNBOUNDED):
             with pytest.raises(LegatoError, match=key.rpartition(".")[2]):
-                load_recipe(name, {key: 10**6 if isinstance(value, int) else 1e9})
+                load_recipe(name, {key: 10**6 if isinstance(value, int) else 1e99})
 
 
 @pytest.mark.parametrize(

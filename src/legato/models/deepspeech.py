@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from legato.models.ctc import CtcTask
-from legato.models.limits import WIDEST, WIDEST_WINDOW
+from legato.models.limits import ENDLESS, WIDEST, WIDEST_WINDOW
 from legato.models.recognition import classifier
 from legato.models.scratch import ScratchSettings, StreamingTask
 from legato.ops.autocast import full_precision_on_cpu
@@ -23,7 +23,7 @@ class DeepSpeechSettings(ScratchSettings):
     family: Literal["deepspeech"] = "deepspeech"
     width: int = Field(2048, ge=1, le=WIDEST, description="Coqui STT's n_hidden")
     context: int = Field(9, ge=0, le=WIDEST_WINDOW, description="frames on each side")
-    relu_clip: float = Field(20.0, gt=0, le=1e38)
+    relu_clip: float = Field(20.0, gt=0, le=ENDLESS)
     dropout: float = Field(0.05, ge=0, lt=1, description="after each dense layer")
 
     def fewest_parameters(self) -> int:

@@ -15,7 +15,7 @@ WIDEST_WINDOW = 4096  # frames or tokens that a kernel covers; also counts of me
 LONGEST_FFT = 2**16  # samples
 MOST_FRAMES = 100_000  # that a running mean covers
 LARGEST_FACTOR = 1e6  # the weight of a loss, or another scale
-ENDLESS = 10**12  # as good as no limit, and within 64 bits
+ENDLESS = 2**63 - 1  # for what only needs to fit in a tensor
 
 
 def at_most(section: Settings, **bounds: float) -> None:

@@ -17,7 +17,6 @@ from legato.decoding.error_rates import errors
 from legato.decoding.search import GREEDY, Search
 from legato.decoding.words import Emission, Heard, Word, join_words
 from legato.models.family import USUAL_SECONDS, ModelSettings, ShippedTask, count_per_clip
-from legato.models.limits import ENDLESS
 from legato.ops.padding import valid
 from legato.settings import Settings
 from legato.task import Batch, Column, Loss, Padded, Score, Sizes
@@ -35,8 +34,8 @@ LONGEST_PIECE = 30.0  # seconds, whatever the model was trained on: attention gr
 class LimitSettings(Settings):
     seconds: float = Field(60.0, gt=0, description="the longest clip to train on")
     shortest_seconds: float = Field(0.0, ge=0)
-    tokens: int = Field(1500, ge=1, le=ENDLESS, description="the longest transcript")
-    fewest_tokens: int = Field(1, ge=1, le=ENDLESS)
+    tokens: int = Field(1500, ge=1, description="the longest transcript")
+    fewest_tokens: int = Field(1, ge=1)
 
 
 class RecogniserSettings(ModelSettings):

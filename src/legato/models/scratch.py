@@ -5,7 +5,14 @@ from abc import abstractmethod
 from pydantic import field_validator
 from torch import Tensor
 
-from legato.models.limits import LARGEST_FACTOR, LONGEST_FFT, MOST_FRAMES, WIDEST_WINDOW, Masks, at_most
+from legato.models.limits import (
+    ENDLESS,
+    LONGEST_FFT,
+    MOST_FRAMES,
+    WIDEST_WINDOW,
+    Masks,
+    at_most,
+)
 from legato.models.recognition import RecogniserSettings, RecognitionTask
 from legato.ops.augment import MaskSettings, spec_augment
 from legato.ops.features import Features, FeatureSettings
@@ -24,7 +31,7 @@ class ScratchSettings(RecogniserSettings):
     def _bounded_features(cls, features: FeatureSettings) -> FeatureSettings:
         longest = 1000 * LONGEST_FFT // features.sample_rate  # ms
         at_most(features, window_ms=longest, step_ms=longest, mels=WIDEST_WINDOW, coefficients=WIDEST_WINDOW)
-        at_most(features, local_frames=MOST_FRAMES, range_db=LARGEST_FACTOR)
+        at_most(features, local_frames=MOST_FRAMES, range_db=ENDLESS)
         return features
 
     @property

@@ -24,8 +24,8 @@ Frames = Annotated[int, Field(ge=1, le=DEEPEST)]
 class LimitSettings(Settings):
     seconds: float = Field(20.0, gt=0, description="the longest clip to train on, once trimmed")
     shortest_seconds: float = Field(0.2, ge=0)
-    tokens: int = Field(400, ge=1, le=ENDLESS, description="the longest transcript")
-    fewest_tokens: int = Field(1, ge=1, le=ENDLESS)
+    tokens: int = Field(400, ge=1, description="the longest transcript")
+    fewest_tokens: int = Field(1, ge=1)
 
 
 class AttentionSettings(Settings):
@@ -47,9 +47,7 @@ class LossSettings(Settings):
     )
     ssim: float = Field(0.0, ge=0, le=LARGEST_FACTOR, description="of the structural dissimilarity")
     guide: float = Field(5.0, ge=0, le=LARGEST_FACTOR, description="of attention far from the diagonal")
-    guide_width: float = Field(
-        0.4, gt=0, le=LARGEST_FACTOR, description="of the diagonal, as a share of the text"
-    )
+    guide_width: float = Field(0.4, gt=0, le=ENDLESS, description="of the diagonal, as a share of the text")
     stop_weight: float = Field(
         10.0, gt=0, le=LARGEST_FACTOR, description="of a clip's last step, against each of the others"
     )

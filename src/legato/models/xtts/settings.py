@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import Field, model_validator
 
 from legato.errors import LegatoError
-from legato.models.limits import DEEPEST, LARGEST_FACTOR, WIDEST, WIDEST_WINDOW
+from legato.models.limits import DEEPEST, ENDLESS, LARGEST_FACTOR, WIDEST, WIDEST_WINDOW
 from legato.models.synthesis import Start, SynthesisSettings, VoiceTags
 from legato.models.xtts.mels import CODE, RATE
 from legato.settings import Settings
@@ -73,10 +73,10 @@ class ConditioningSettings(Settings):
 
 
 class SamplingSettings(Settings):
-    temperature: float = Field(0.75, gt=0, le=LARGEST_FACTOR)
+    temperature: float = Field(0.75, gt=0, le=ENDLESS)
     top_k: int = Field(50, ge=1, description="the most codes to draw from")
     top_p: float = Field(0.85, gt=0, le=1, description="the share of the odds that codes are drawn from")
-    repetition_penalty: float = Field(5.0, ge=1, le=LARGEST_FACTOR)
+    repetition_penalty: float = Field(5.0, ge=1, le=ENDLESS)
 
 
 class XttsSettings(SynthesisSettings):
