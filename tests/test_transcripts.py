@@ -71,6 +71,7 @@ def problems(cli, *words):
         ("yes[noise]no", "yes no"),
         ("今天<unk>很好", "今天很好"),
         ("<|startoftranscript|><|en|><|0.00|>one<|1.50|><|1.50|>two<|endoftext|>", "one two"),
+        ("language English<asr_text>Feed the hens.", "Feed the hens."),
         ("language None<asr_text>", ""),
         ("if a < b and c > d (he said)", "if a < b and c > d (he said)"),
         ("language matters", "language matters"),
@@ -119,7 +120,6 @@ def test_the_check_lists_tags_and_strict_keeps_their_clips(corpus, cli):
     path = corpus([*TAGGED, "do (re)"])
     expected = [
         (1, "kept", "'[noise]', '<unk>'"),
-        (2, "kept", "'language English<asr_text>'"),
         (3, "kept", "'<|0.00|>', '<|2.00|>'"),
     ]
     assert problems(cli, path) == expected
@@ -244,8 +244,8 @@ def test_models_of_the_first_release_keep_their_rules(corpus, tmp_path):
     assert "".join(map(chr, points)) == "irak <unk> fourteen thirty\x03"
 
 
-@pytest.mark.parametrize("weights", [True, False])
-def test_a_run_without_saved_rules_resumes_under_the_first(corpus, tmp_path, weights):
+@pytest.mark.parametrize("lost", ["nothing", "weights", "folder"])
+def test_a_run_without_saved_rules_resumes_under_the_first(corpus, tmp_path, lost):
     """On a corpus in lower case, the first rules give what `model.tags=text` gives today."""
     path = corpus(["do <unk> re", "[noise]", "mi fa"])
     settings = SMALL | {
@@ -257,11 +257,14 @@ def test_a_run_without_saved_rules_resumes_under_the_first(corpus, tmp_path, wei
         begun = settings | {"train.steps": steps, "model.tags": "text"}
         legato.train("conformer-ctc-tiny", path, out=tmp_path / name, settings=begun)
     old = tmp_path / "old"
-    (old / "model/text.json").unlink()
+    for newer in old / "model/text.json", *old.glob("checkpoints/*/run.zip"):
+        newer.unlink()
     for stored in old / "recipe.yaml", old / "model/recipe.yaml":
         stored.write_text(stored.read_text().replace("  tags: text\n", ""))
-    if not weights:
+    if lost == "weights":
         (old / "model/weights.safetensors").unlink()
+    if lost == "folder":
+        shutil.rmtree(old / "model")
     legato.train("conformer-ctc-tiny", path, out=old, settings=settings | {"train.steps": 4})
     torch.testing.assert_close(last_weights(old), last_weights(tmp_path / "whole"), rtol=0, atol=0)
     assert references(old, path)[0] == "do <unk> re"

@@ -56,7 +56,7 @@ def _as_begun(model: ModelSettings, folder: RunFolder) -> ModelSettings:
     """A run that has no weights in its model folder still keeps the text rules that it began with."""
     if not folder.claimed:
         return model
-    if (folder.model / RECIPE).exists():
+    if folder.has_parts:
         return model.under(saved_rules(folder.model))
     # The folder is gone. Recipes that were stored under the first rules have no such key.
     return model if "tags" in parse(folder.path / RECIPE)["model"] else model.under(TextRules(FIRST))
