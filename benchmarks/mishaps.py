@@ -18,8 +18,8 @@ from pathlib import Path
 import psutil
 
 import legato
-from benchmarks.forked import Command
 from benchmarks.common import announce, corpus, print_table, scratch
+from benchmarks.forked import Command
 
 STEPS = 40
 PATIENCE = 120  # seconds for one command, beyond which it hangs

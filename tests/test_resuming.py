@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 from safetensors.torch import load_file
-from synthetic import SMALL, last_weights, read_lines, snapshot
+from synthetic import SMALL, last_weights, read_lines, snapshot, write_manifest
 from toys import TwoTerms
 
 import legato
@@ -170,3 +170,10 @@ def test_a_validation_that_fails_loses_no_training(store, held_out, tmp_path):
     with pytest.raises(LegatoError, match="Validation ran out of memory at step 3"):
         legato.train(Greedy(), store, held_out, out=tmp_path, settings={"train.steps": 3})
     assert (tmp_path / "checkpoints" / "step-00000003").is_dir()
+
+
+def test_a_corpus_whose_rows_all_yield_the_same_samples_is_not_trained_on(manifest, tmp_path):
+    rows = [row | {"audio_filepath": str(manifest.with_name("clip0.wav"))} for row in read_lines(manifest)]
+    with pytest.raises(LegatoError, match="another clip's audio has a different transcript"):
+        legato.train(TwoTerms(), write_manifest(tmp_path / "m.jsonl", rows), out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -9,7 +9,7 @@ from legato.batching.speed import lengths_at_speed
 from legato.models.family import ShippedTask
 from legato.models.recognition import RecognitionTask
 from legato.recipes.schema import Recipe
-from legato.store.checks import Fault, faults
+from legato.store.checks import Fault, faults, mends
 from legato.store.mix import Mix
 from legato.store.screening import Screening
 from legato.store.transcripts import tagged
@@ -37,6 +37,7 @@ def check(task: Task, clips: Mix, recipe: Recipe, valid: Mix | None = None) -> C
     unknown = task.unknown_symbols if isinstance(task, RecognitionTask) else None
     rules = task.rules if isinstance(task, ShippedTask) else None
     notes = [tagged(clips, rules)] if "tokens" in lengths else []
+    notes += mends(clips)
     return Checked(Screening(clips, found, unknown, recipe.check.strict, notes), sizes, tokens)
 
 

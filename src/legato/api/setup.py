@@ -26,6 +26,7 @@ from legato.models.family import ShippedTask
 from legato.models.recognition import RecognitionTask
 from legato.progress import log
 from legato.recipes.schema import Recipe
+from legato.store.conflicts import require_few_conflicts
 from legato.store.mix import Mix
 from legato.store.packing import Source, open_source
 from legato.store.reader import Store
@@ -83,7 +84,9 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     folder.check_identity(identity)
     checked = check(task, train, recipe, Mix(list(corpora.valid.values())) if request.valid else None)
     checked.screening.require(recipe.check.most_lost)
-    for name, valid in corpora.valid.items():
+    if not folder.claimed:
+        require_few_conflicts(corpora.train, recipe.check.most_lost)
+    for name, valid in corpora.valid.items() if request.valid else ():  # what is held out was checked above
         if (doubts := check(task, Mix(valid), recipe).screening).counts(SET_ASIDE):
             log.warning(
                 f"Validation scores all of {name}, though training would skip {doubts.describe(SET_ASIDE)}."

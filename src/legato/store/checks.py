@@ -55,7 +55,6 @@ def faults(clips: Mix, transcribed: bool, valid: Mix | None = None) -> Iterator[
         lambda n: f"{stated[n]:.2f} s stated, {seconds[n]:.2f} s decoded",
     )
     yield _duplicates(clips)
-    yield from mends(clips)
     if valid is not None:
         both = np.isin(clips.numbers("checksum"), valid.numbers("checksum"))
         yield Fault("in both training and validation", both, False)

@@ -10,7 +10,7 @@ import numpy as np
 
 from legato.errors import LegatoError
 from legato.progress import plural
-from legato.store.checks import Fault, Problem, faults
+from legato.store.checks import Fault, Problem, faults, mends
 from legato.store.mix import Mix
 from legato.store.reader import Clip, Store
 from legato.store.transcripts import read_texts, tagged
@@ -124,7 +124,7 @@ def screen_alone(store: Store, valid: Mix | None = None) -> Screening:
     """What can be found without a model. The only vocabulary is one that came with the corpus."""
     clips = Mix(store)
     found = list(faults(clips, True, valid))
-    notes = [tagged(clips, None)]
+    notes = [tagged(clips, None), *mends(clips)]
     vocabulary = store.vocabulary()
     if vocabulary is None:
         return Screening(clips, found, notes=notes)
