@@ -53,7 +53,7 @@ def test_a_wrong_setting_is_named(word, message):
         ("extends: mine.yaml", "extends itself"),
         ("seed: 1\n  x: [", "line 2"),
         ("- a list", "holds no recipe keys"),
-        ("a: &a {b: *a}", "nests too deeply"),
+        ("a: &a {b: *a}", "with its aliases written out"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
     ],
 )

@@ -28,6 +28,7 @@ from legato.models.pretrained.base import PretrainedTask
 from legato.models.recognition import RecognitionTask
 from legato.models.xtts.coqui import write_for_coqui
 from legato.models.xtts.task import Xtts
+from legato.text import rules
 
 TOLERANCE = 2e-3  # of an output's largest value
 # The (clips, seconds) that are traced, and those that ONNX Runtime is then checked on.
@@ -78,7 +79,9 @@ def export(model: PathLike, out: PathLike) -> list[Path]:
 def _copy_for_transformers(model: Path, out: Path) -> list[Path]:
     check_free(out)
     with atomic(out) as folder:
-        shutil.copytree(model, folder, ignore=shutil.ignore_patterns(HEADER, RECIPE, f"*{PARTIAL}"))
+        shutil.copytree(
+            model, folder, ignore=shutil.ignore_patterns(HEADER, RECIPE, rules.FILENAME, f"*{PARTIAL}")
+        )
     return sorted(out.iterdir())
 
 

@@ -88,9 +88,7 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
         require_few_conflicts(corpora.train, recipe.check.most_lost)
     for name, valid in corpora.valid.items() if request.valid else ():  # what is held out was checked above
         if (doubts := check(task, Mix(valid), recipe).screening).counts(SET_ASIDE):
-            log.warning(
-                f"Validation scores all of {name}, though training would skip {doubts.describe(SET_ASIDE)}."
-            )
+            log.warning(f"Validation keeps the faulty clips of {name}: {doubts.describe(SET_ASIDE)}.")
     tokens = checked.tokens
     usable = checked.screening.usable & ~corpora.held_out
     earlier = folder.stored_recipe() if folder.claimed else None

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from legato.cli.output import AsJson, print_json
+from legato.cli.output import AsJson, print_json, print_line
 
 SHOWN = 40  # characters of a value
 
@@ -30,7 +30,7 @@ def convert(
         notes = [note._asdict() for note in conversion.notes]
         print_json({"trainer": conversion.trainer, "recipe": str(out), "commands": lines, "settings": notes})
         return
-    print(f"{file} holds settings of {conversion.trainer}.")
+    print_line(f"{file} holds settings of {conversion.trainer}.")
     for state in STATES:
         if chosen := [note for note in conversion.notes if note.state == state]:
             print(f"\n{state.capitalize()}:")
@@ -38,5 +38,6 @@ def convert(
             value = str(note.value)
             value = value if len(value) <= SHOWN else f"...{value[3 - SHOWN :]}"
             print(printable(f"  {note.setting} = {value}: {note.detail}"))
-    print(f"\nWrote {out}. To train{' and evaluate' * (len(lines) > 1)}:")
+    print()
+    print_line(f"Wrote {out}. To train{' and evaluate' * (len(lines) > 1)}:")
     print("\n".join(map(printable, lines)))

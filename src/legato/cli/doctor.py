@@ -57,12 +57,16 @@ def _tell(out: Path) -> None:
     from legato.doctor.output import PAGE, write_report
     from legato.doctor.report import describe
     from legato.doctor.traces import read_run
+    from legato.progress import printable
 
     try:
         report = describe(run := read_run([out]))
         print("\nlegato doctor:", file=sys.stderr)
         show(report, sys.stderr)
         write_report(out, report, run)
-        print(f"Report: {out / PAGE}", file=sys.stderr)
+        print(printable(f"Report: {out / PAGE}"), file=sys.stderr)
     except Exception as error:
-        print(f"legato doctor: no report was written: {error!r}. The trace is in {out}.", file=sys.stderr)
+        print(
+            printable(f"legato doctor: no report was written: {error!r}. The trace is in {out}."),
+            file=sys.stderr,
+        )

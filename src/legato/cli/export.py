@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from legato.cli.output import AsJson, ModelPath, print_json
+from legato.cli.output import AsJson, ModelPath, print_json, print_line
 
 
 def export(
@@ -20,7 +20,8 @@ def export(
     if as_json:
         print_json({"files": files})
     else:
-        print("\n".join(files))
+        for file in files:
+            print_line(file)
 
 
 def average(
@@ -36,4 +37,4 @@ def average(
     if as_json:
         print_json({"steps": steps, "model": str(out)})
     else:
-        print(f"{out} is the mean of steps {', '.join(map(str, steps))}")
+        print_line(f"{out} is the mean of steps {', '.join(map(str, steps))}")

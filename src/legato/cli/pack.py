@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from legato.cli.output import AsJson, print_json
+from legato.cli.output import AsJson, print_json, print_line
 from legato.cli.reading import MakeCorpus, reads_corpora
 from legato.cluster import place
 from legato.errors import LegatoError
@@ -53,7 +53,7 @@ def pack(
         }
         print_json({"format": store.format, **figures})
     else:
-        print(
+        print_line(
             f"{out}: {plural(len(store), 'clip')}, {amount(seconds)} at {store.sample_rate} Hz, "
             f"{rejected:,} rejected"
         )

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from legato.cli.output import AsJson, print_json
+from legato.cli.output import AsJson, print_json, print_line
 from legato.errors import LegatoError
 
 HELP = "A run folder, a doctor's --out (one for each machine), or the log of an older trainer."
@@ -38,7 +38,9 @@ def report(
     if as_json:
         return print_json(content)
     show(content, sys.stdout)
-    return print(f"Report: {folder / PAGE}" if folder else "With --out DIR, this is also written as a page.")
+    return print_line(
+        f"Report: {folder / PAGE}" if folder else "With --out DIR, this is also written as a page."
+    )
 
 
 def _read(sources: list[Path]) -> tuple[dict[str, Any], Any]:

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from typing import Any
 
-from legato.progress import Bar, log
+from legato.progress import Bar, log, printable
 from legato.trace.events import Cause
 from legato.trace.recorder import Recorder
 from legato.training.history import History, finite
@@ -118,5 +118,7 @@ class Monitor:
         lines = [f"Validation at step {self._history.step}: {describe(corpora.pop(''))}{best}"]
         lines += [f"  {name}: {describe(measures)}" for name, measures in corpora.items()]
         for sample in validation.samples[:2]:
-            lines += [f"  {key:>10}: {value[:200]}" for key, value in sample.items() if key != "id"]
+            lines += [
+                f"  {key:>10}: {printable(value[:200])}" for key, value in sample.items() if key != "id"
+            ]
         log.info("\n".join(lines))
