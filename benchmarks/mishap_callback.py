@@ -10,20 +10,17 @@ import legato
 class Fragile(legato.Callback):
     def on_start(self, run):
         task = run.task
-        score = task.score
 
         def fail_in(place):
             with suppress(FileNotFoundError):
                 if Path("raise").read_text() in (f"{place} {rank}" for rank in range(run.rank, 2, run.ranks)):
                     raise ArithmeticError(f"planted in {place}")
 
-        def failing_score(batch):
-            fail_in("score")
-            return score(batch)
+        def before_encoder(*_):
+            fail_in("forward" if task.training else "score")
 
-        task.register_forward_pre_hook(lambda *_: fail_in("forward"))
+        task.encoder.register_forward_pre_hook(before_encoder)
         next(task.parameters()).register_hook(lambda _: fail_in("backward"))
-        task.score = failing_score
 
     def on_step(self, run):
         time.sleep(0.01)  # or the run could end before its mishap comes

@@ -190,10 +190,12 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--jobs", type=int, default=4, help="trials at once; many of them only wait")
+    parser.add_argument("--only", choices=list(MISHAPS), help="the trials of one mishap")
     options = parser.parse_args()
     announce(f"{options.count} mishaps: a very small Conformer on AN4, {STEPS} steps", "torch")
     kinds = list(MISHAPS)
     cases = [(kinds[seed % len(kinds)], 2 if seed % 4 == 0 else 1, seed) for seed in range(options.count)]
+    cases = [case for case in cases if options.only in (None, case[0])]
     with scratch() as folder, ThreadPoolExecutor(options.jobs) as pool:
         train = legato.pack(corpus("an4/test.jsonl"), folder / "train").path
         valid = legato.pack(

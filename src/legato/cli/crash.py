@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from legato.errors import LegatoError, RankFailed, first_line
-from legato.files import write_text
 
 FILE = "error.txt"
 
@@ -30,6 +29,8 @@ def traceback_kept_in(run: Path) -> Iterator[None]:
 
 
 def _kept(run: Path, details: str) -> bool:
+    from legato.files import write_text  # not for --help
+
     with suppress(LegatoError, ValueError):
         if (run / "run.json").is_file():
             write_text(run / FILE, details)

@@ -40,7 +40,7 @@ def selftest(
         """The file is written after each check, so that an interrupted test leaves what it found."""
         (out / REPORT).write_text(json.dumps(report, indent=2) + "\n")
         line = _row(report["checks"][-1]) if report["checks"] else _heading(report)
-        print(printable(line), file=lines, flush=True)
+        print(*map(printable, line.split("\n")), sep="\n", file=lines, flush=True)
 
     report = run_checks(checks, seconds, show)
     counts = Counter(check["status"] for check in report["checks"])
