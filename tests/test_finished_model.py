@@ -1,7 +1,9 @@
 """A run's model is never overwritten by a worse start, left stale, or published with spoilt weights."""
 
+import json
 import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -73,6 +75,43 @@ def test_going_back_to_an_earlier_checkpoint_leaves_the_finished_model(run, fini
     assert (
         contents(run / "model")["weights.safetensors"] == contents(finished / "model")["weights.safetensors"]
     )
+
+
+def test_a_stop_on_the_way_back_to_the_end_does_not_free_the_model(run, finished, store):
+    class Stopping(legato.Callback):
+        def on_step(self, run):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    shutil.rmtree(run / "checkpoints/step-00000006")
+    summary = json.loads((run / "summary.json").read_text())
+    (run / "summary.json").write_text(json.dumps(summary | {"steps": 20}))
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            legato.train(CTC, store, out=run, settings=SMALL | {"train.steps": 20}, callbacks=[Stopping()])
+    weights = "model/weights.safetensors"
+    assert (run / weights).read_bytes() == (finished / weights).read_bytes()
+
+
+def test_a_new_start_in_an_emptied_folder_publishes_again(run, store):
+    for name in "checkpoints", "model":
+        shutil.rmtree(run / name)
+    assert again(run, store, **{"train.steps": 2})["steps"] == 2
+    assert json.loads((run / "summary.json").read_text())["steps"] == 2
+
+
+def test_a_best_model_that_is_removed_during_the_run_is_there_at_its_end(store, held_out, tmp_path):
+    class Worsening(TwoTerms, legato.Callback):
+        def on_step(self, run):
+            self.step = run.step
+            if run.step == 8:
+                shutil.rmtree(tmp_path / "model")
+
+        def score(self, batch):
+            return legato.Score({"loss": (self.step, 1)})
+
+    legato.train(Worsening(), store, held_out, out=tmp_path, settings=SETTINGS | {"valid.every": 2})
+    best = tmp_path / "checkpoints/step-00000002/weights.safetensors"
+    assert (tmp_path / "model/weights.safetensors").read_bytes() == best.read_bytes()
 
 
 def test_fewer_steps_leave_the_stored_recipe(run, finished, store):

@@ -265,3 +265,18 @@ def test_each_row_has_the_time_of_its_own_step(store, tmp_path, monkeypatch):
     np.testing.assert_allclose(
         [row["audio_per_second"] for row in read_lines(tmp_path / "metrics.jsonl")], 100
     )
+
+
+def test_a_callback_is_not_called_for_an_update_that_failed(store, tmp_path):
+    called = []
+    callbacks = [At(step, lambda step=step: called.append(step)) for step in range(1, 9)]
+    with pytest.raises(ValueError, match="injected"):
+        legato.train(Troubled([3], "crash"), store, out=tmp_path, settings=SETTINGS, callbacks=callbacks)
+    assert called == [1, 2, 3]
+
+
+def test_in_local_mode_a_step_at_which_all_ranks_fail_does_not_count(store, tmp_path):
+    settings = SETTINGS | {"sync.mode": "local", "sync.every": 2}
+    with pytest.raises(RuntimeError, match="injected"):
+        legato.train(Troubled([5], "crash"), store, out=tmp_path, settings=settings, ranks=2)
+    assert saved_steps(tmp_path) == [5]

@@ -145,3 +145,15 @@ def test_a_run_goes_on_with_its_store_when_its_corpus_is_read_differently(store,
     corpus.touch()
     with pytest.raises(legato.LegatoError):
         train("old", 7)
+
+
+def test_a_run_goes_on_with_its_noises_when_they_are_read_differently(store, tmp_path, logged):
+    noises = write_corpus(tmp_path / "noises", clips=3)
+    settings = {"batch.seconds": 8, "augment.noise.source": str(noises)}
+    legato.train(TwoTerms(), store, out=tmp_path / "run", settings=settings | {"train.steps": 2})
+    header = json.loads((tmp_path / "run/run.json").read_text())
+    (tmp_path / "run/run.json").write_text(json.dumps(header | {"reading": 1}))
+    write_manifest(noises, read_lines(noises)[:2])
+    os.utime(noises, (0, 0))
+    legato.train(TwoTerms(), store, out=tmp_path / "run", settings=settings | {"train.steps": 4})
+    assert "is now read differently" in logged.text

@@ -12,7 +12,7 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
-HEAP_SLACK = 2**28  # bytes by which resident memory may grow before the heap is trimmed
+HEAP_SLACK = 2**30  # bytes of growth before the heap is trimmed; refilling it costs a step or two
 HEAP_SECONDS = 2.0  # between looks at it
 
 

@@ -44,6 +44,18 @@ def open_corpora(
     return Corpora(clips, _validation(valid, folder, rate), np.zeros(len(clips), bool))
 
 
+def open_surrounding(source: str, folder: RunFolder, rate: int) -> Store:
+    """A store of noises or rooms: today's, or the one that a run under another reading began with."""
+    begun = folder.surroundings_read_otherwise()
+    today = open_source(source, rate)
+    if begun and today.fingerprint not in begun:
+        for store in _packed_earlier(source, rate):
+            if store.fingerprint in begun:
+                _warn_of_new_reading(source, today, store)
+                return store
+    return today
+
+
 def name_of(source: Source) -> str:
     return str(source.path if isinstance(source, Store) else source)
 
@@ -92,7 +104,7 @@ def _path(source: Source) -> Path:
 def _as_begun(sources: Sequence[Source], role: str, folder: RunFolder, rate: int) -> list[Store]:
     """Today's stores of these corpora or, for a run that began with another reading of them, that one's."""
     begun = folder.corpus(role)
-    if begun is None or not begun.read_otherwise or begun.name != ", ".join(map(name_of, sources)):
+    if begun is None or not begun.read_otherwise or not _is_named_alike(begun.name, sources):
         return [open_source(source, rate) for source in sources]
     todays = [_opened_or_refused(source, rate) for source in sources]
     choices = [
@@ -109,6 +121,16 @@ def _as_begun(sources: Sequence[Source], role: str, folder: RunFolder, rate: int
         if isinstance(today, LegatoError):
             raise today
     return [today for today in todays if isinstance(today, Store)]
+
+
+def _is_named_alike(then: str | None, sources: Sequence[Source]) -> bool:
+    """By the last part of each path, which is the same from any working directory."""
+    now = ", ".join(map(name_of, sources))
+    return then is not None and _last_parts(then) == _last_parts(now)
+
+
+def _last_parts(names: str) -> list[str]:
+    return [Path(name).name for name in names.split(", ")]
 
 
 def _opened_or_refused(source: Source, rate: int) -> Store | LegatoError:

@@ -116,6 +116,10 @@ class RunFolder:
         header = self._header()
         return Begun(header["names"][role], header["identity"][role], self._reading() < READING)
 
+    def surroundings_read_otherwise(self) -> list[str]:
+        """The fingerprints of the noises and rooms, if the run began under an earlier reading."""
+        return self._header()["identity"]["surroundings"] if self._reading() < READING else []
+
     def _reading(self) -> int:
         return self._header().get("reading", 1) if self.claimed else READING
 

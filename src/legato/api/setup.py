@@ -11,9 +11,9 @@ import numpy as np
 
 from legato.api import budget
 from legato.api.building import model_of
-from legato.api.corpora import name_of, open_corpora
+from legato.api.corpora import name_of, open_corpora, open_surrounding
 from legato.api.model_folder import HEADER, write_header
-from legato.api.run_folder import Choices, Identity, RunFolder, has_weights
+from legato.api.run_folder import SUMMARY, Choices, Identity, RunFolder, has_weights
 from legato.api.screening import check
 from legato.api.transfer import starting_task
 from legato.batching import plan as planning
@@ -28,7 +28,7 @@ from legato.progress import log
 from legato.recipes.schema import Recipe
 from legato.store.conflicts import require_few_conflicts
 from legato.store.mix import Mix
-from legato.store.packing import Source, open_source
+from legato.store.packing import Source
 from legato.store.reader import Store
 from legato.store.screening import KEPT, SET_ASIDE, Screening
 from legato.task import Task
@@ -76,7 +76,7 @@ def set_up(request: Request, world: World, held: ExitStack) -> Setup:
     corpora = open_corpora(recipe, request.train, request.valid, folder, rate)
     task = starting_task(recipe, request.task, request.init, folder, corpora.train).to(world.device)
     train = trimmed(corpora.train, task.columns())
-    surroundings = _surroundings(recipe, rate)
+    surroundings = _surroundings(recipe, folder, rate)
     around = [store.fingerprint for store in surroundings.stores] if surroundings else []
     identity = Identity(
         _facts_of(task), train.fingerprint, corpora.valid_fingerprint, planning.VERSION, around
@@ -121,11 +121,11 @@ def make_plan(
     return planning.Plan(train.seconds, tokens, batch, recipe.seed, **keywords)
 
 
-def _surroundings(recipe: Recipe, rate: int) -> Surroundings | None:
+def _surroundings(recipe: Recipe, folder: RunFolder, rate: int) -> Surroundings | None:
     noise, rooms = recipe.augment.noise, recipe.augment.rooms
     if not (noise.source or rooms.source):
         return None
-    stores = (open_source(part.source, rate) if part.source else None for part in (noise, rooms))
+    stores = (open_surrounding(part.source, folder, rate) if part.source else None for part in (noise, rooms))
     return Surroundings(*stores, noise_share=noise.share, snr_db=noise.snr_db, room_share=rooms.share)
 
 
@@ -149,7 +149,7 @@ def _claim(
     folder.check_recipe(request.recipe)
     folder.check_identity(identity)
     if not folder.claimed:
-        for leftover in folder.model, *(folder.path / name for name in LISTS.values()):
+        for leftover in folder.model, *(folder.path / name for name in (SUMMARY, *LISTS.values())):
             remove(leftover)  # of a start that saved nothing
     if not (folder.model / HEADER).is_file():
         if isinstance(task, ShippedTask):

@@ -147,7 +147,8 @@ def _train_rank(request: Request, own: Task | Callable[..., Task] | None, world:
 def _write_summary(out: Path, summary: dict[str, Any]) -> None:
     """The model is saved by now, and a summary or a report that fails must not look like a run that did."""
     try:
-        write_json(out / SUMMARY, summary)
+        if summary["steps"] >= RunFolder(out).finished_at():  # or else the model is still the earlier end's
+            write_json(out / SUMMARY, summary)
         traced = read_run([out])
         write_report(out, describe(traced), traced)
     except Exception as error:

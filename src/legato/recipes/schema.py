@@ -35,7 +35,7 @@ FAMILIES: dict[str, type[ModelSettings]] = {
     "xtts": XttsSettings,
 }
 DEFAULT_EPOCHS = 10
-MOST_STEPS = 10**12
+MOST_STEPS = 2**63 - 1
 
 
 def _names_an_object(reference: str) -> str:
@@ -52,7 +52,7 @@ Speed = Annotated[float, Field(ge=0.5, le=2)]
 class TrainSettings(Settings):
     steps: int | None = Field(None, ge=1, le=MOST_STEPS, description="updates")
     epochs: int | None = Field(
-        None, ge=1, le=10**9, description="with both set, the run ends at whichever comes first"
+        None, ge=1, le=10**12, description="with both set, the run ends at whichever comes first"
     )
 
     def length(self, steps_per_epoch: int) -> int:

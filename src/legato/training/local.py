@@ -28,6 +28,7 @@ from legato.training.update import Awaited, Outcome, Pending, Updater
 
 VELOCITY = "outer.velocity."  # before a parameter's name
 RANKS = "outer.ranks"
+HALTED = 2  # its position among an outcome's numbers
 POLL_EVERY = 4  # updates
 
 
@@ -77,10 +78,6 @@ class LocalUpdater(Updater):
         views = torch._utils._unflatten_dense_tensors(self._velocity, self._tensors)
         velocities = {VELOCITY + name: view for name, view in zip(self._weights(), views, strict=True)}
         return super()._live_state() | velocities
-
-    def _halt(self, part: Part) -> None:
-        """The others have trained on alone, and cannot go back. This rank rests until all have stopped."""
-        self._halted.fill_(True)
 
     def __call__(self, update: Update, factor: float, recorder: Recorder, stop: bool = False) -> Awaited:
         if not len(self._shared):
@@ -133,6 +130,8 @@ class LocalUpdater(Updater):
         self._velocity.mul_(self._momentum).add_(mean)
         self._shared.add_(mean).add_(self._velocity, alpha=self._momentum)
         for outcome, averaged in zip(outcomes, numbers, strict=True):
+            # A rank that has failed rests until the others stop. A step counts unless all rest.
+            averaged[HALTED].gt_(1 - 0.5 / self._everyone.ranks)
             outcome.landed = Pending(*outcome.known, self._names, averaged.clone())
 
     def _flat(self) -> Tensor:
@@ -146,6 +145,7 @@ class LocalUpdater(Updater):
         self._start = flat
 
     def _deliver(self, known: tuple[int, float, float], numbers: Tensor) -> Awaited:
+        numbers[HALTED].clamp_(max=1)  # each phase has added its own
         self._round.append(_Travelling(known, numbers))
         return self._round[-1]
 

@@ -161,6 +161,7 @@ class Loop:
                         break
                     self._await(update.step + 2)
         except Halt:
+            self.updater.settle()
             self._pending.clear()
             self.updater.trainable.undo()
             return False
@@ -214,7 +215,8 @@ class Loop:
         self.monitor.queued(step)
         self.recorder.enter(Cause.LOG)
         self.calls.step = step
-        self.calls.call("on_step")
+        if self.world.ranks > 1 or not self.failure:  # other ranks may wait in a callback's collective
+            self.calls.call("on_step")
         while len(self._pending) > self.updater.lag:
             self._read()
         self._stopping |= self.updater.stopping

@@ -48,8 +48,9 @@ class Saver:
 
     def _on_disk(self) -> bool:
         self.checkpoints.wait(self.recorder.tick)
-        if self.world.leads:
-            self._mend()
+        if self.world.leads and not self._mend():
+            with self.updater.failure.deferred():
+                self.checkpoints.tidy(self.history)
         return self.world.gather(self.world.leads and self.history.step in self.checkpoints.steps())[0]
 
     def _best_is_lost(self) -> bool:
